@@ -1,0 +1,37 @@
+"""What differs between the supported versions of torch, and the private calls that we rely on."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# Dynamo knows these two by identity, so they must not be wrapped.
+is_compiling: Callable[[], bool] = getattr(torch.compiler, 'is_compiling', None) or (
+    torch._utils.is_compiling
+)
+is_exporting: Callable[[], bool] = getattr(torch.compiler, 'is_exporting', lambda: False)
+
+# data_ptr() makes a copy-on-write tensor copy itself, even to be read.
+read_address: Callable[[Tensor], int] = getattr(Tensor, 'const_data_ptr', Tensor.data_ptr)
+lazy_clone: Callable[[Tensor], Tensor] | None = getattr(torch, '_lazy_clone', None)
+
+
+def _bump_each_version(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+bump_versions: Callable[[list[Tensor]], None] = (
+    torch._C._increment_version if torch.__version__ >= '2.5' else _bump_each_version
+)
+
+
+def is_replaying() -> bool:
+    """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on the tensor goes into a CUDA graph, where the host may read nothing."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

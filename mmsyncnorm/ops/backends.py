@@ -1,0 +1,90 @@
+"""Chooses what runs the passes on each device."""
+
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..log import warn_once
+from . import kernel_cache, nvrtc
+from .passes import Passes
+from .reference import ReferencePasses
+
+
+class Backend(NamedTuple):
+    name: str
+    bind: Callable[[Tensor, bool], Passes]
+
+
+REFERENCE = Backend('reference', ReferencePasses)
+
+
+def cpu_backends() -> list[Backend]:
+    """Return one back end for each instruction set of this processor, best first."""
+    from .native import _C, NativePasses
+
+    return [
+        Backend(
+            f'CPU kernels ({name})',
+            partial(NativePasses, target=index, threads_or_stream=torch.get_num_threads),
+        )
+        for index, name in enumerate(_C.instruction_sets())
+    ]
+
+
+def cuda_backend(index: int) -> Backend:
+    from .native import _C, NativePasses
+
+    version = nvrtc.load().version
+    major, minor = torch.cuda.get_device_capability(index)
+    architecture = 10 * major + minor
+    gpu = _C.open_gpu('libcuda.so.1', index, partial(kernel_cache.kernel_image, architecture))
+    stream = partial(torch._C._cuda_getCurrentRawStream, index)
+    return Backend(
+        f'CUDA kernels (sm_{architecture}, NVRTC {version})',
+        partial(NativePasses, target=gpu, threads_or_stream=stream),
+    )
+
+
+@cache
+def backend_for(device: torch.device) -> Backend:
+    choice = os.environ.get('MMSYNCNORM_BACKEND', '').strip().lower() or 'kernels'
+    if choice not in ('kernels', 'reference'):
+        raise ValueError(f"MMSYNCNORM_BACKEND is {choice!r}. Set it to 'kernels' or 'reference'.")
+    if choice == 'reference':
+        return REFERENCE
+    try:
+        if device.type == 'cpu':
+            return cpu_backends()[0]
+        if device.type == 'cuda' and torch.version.cuda:
+            return cuda_backend(device.index)
+        reason = 'There are no kernels for this kind of device.'
+    except ImportError as error:
+        reason = f'The compiled module is missing ({error}). Install the package with pip.'
+    except OSError as error:
+        reason = (
+            f"NVRTC is missing ({error}). Install NVIDIA's nvrtc wheel for torch's CUDA version."
+        )
+    warn_once(f'{device} runs the slow plain-torch reference. {reason}')
+    return REFERENCE
+
+
+_MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow with them.
+_plans: dict[tuple, Passes] = {}
+
+
+def passes_for(x: Tensor, per_sample: bool) -> Passes:
+    key = x.shape, x.stride(), x.dtype, x.device, per_sample
+    passes = _plans.get(key)
+    if passes is None:
+        backend = backend_for(x.device)
+        if x.dtype == torch.float64 and backend is not REFERENCE:
+            warn_once('float64 input runs the slow plain-torch reference, not the kernels.')
+            backend = REFERENCE
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        passes = _plans[key] = backend.bind(x, per_sample)
+    return passes

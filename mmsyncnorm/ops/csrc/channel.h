@@ -1,0 +1,189 @@
+// The maths of one statistic, between a reduction and a map. Shared by the CPU and CUDA kernels.
+#pragma once
+#include "element.h"
+#include "scalar.h"
+
+namespace mmsyncnorm {
+
+// ops/reference.py fills the same rows, and says what each holds.
+enum TableRow { kMean, kScale, kShift, kInvstd, kOffset, kBias, kInverseWeight, kAmplification };
+
+struct Sums {
+  double first, second;
+  INLINE void add(const Sums& other) { first += other.first, second += other.second; }
+};
+
+INLINE float& table_at(const Call& call, TableRow row, Index stat) {
+  return call.table[row * call.shape.stats() + stat];
+}
+
+INLINE Index channel_of(const Call& call, Index stat) {
+  return call.shape.groups == 1 ? stat : stat % call.shape.channels;
+}
+
+INLINE void store_header(const Call& call) {
+  const Index count = call.shape.count();
+  double* header = call.message + 2 * call.shape.stats();
+  header[0] = double(call.rank_weighted ? lesser(count, 1) : count);
+  header[1] = double(count);
+}
+
+// With both stages in one call nothing was exchanged, and the header may not be written yet.
+INLINE double total_weight(const Call& call) {
+  return call.stages == kBoth ? double(call.shape.count()) : call.message[2 * call.shape.stats()];
+}
+INLINE double total_count(const Call& call) {
+  return call.stages == kBoth ? total_weight(call) : call.message[2 * call.shape.stats() + 1];
+}
+
+INLINE Sums load_sums(const Call& call, Index stat) {
+  return {call.message[stat], call.message[call.shape.stats() + stat]};
+}
+
+INLINE void store_sums(const Call& call, Index stat, const Sums& sums) {
+  call.message[stat] = sums.first;
+  call.message[call.shape.stats() + stat] = sums.second;
+}
+
+struct Statistic {
+  double mean, variance;
+};
+
+INLINE Statistic batch_statistic(const Call& call, Index stat) {
+  const double weight = total_weight(call);
+  if (weight == 0) return {0, 0};
+  const Sums sums = load_sums(call, stat);
+  const double mean = sums.first / weight;
+  const double variance = sums.second / weight - mean * mean;
+  // An infinite variance would scale every value to zero and hide the overflow.
+  if (!is_finite(float(variance))) return {mean, double(float_of(0x7fc00000))};
+  return {mean, variance < 0 ? 0 : variance};
+}
+
+struct Forward {
+  static INLINE Terms<float> reduce_terms(const Call&, Index) { return {}; }
+
+  static INLINE void store(const Call& call, Index stat, Sums sums) {
+    if (call.rank_weighted) {
+      const double count = double(greater(call.shape.count(), 1));
+      sums = {sums.first / count, sums.second / count};
+    }
+    store_sums(call, stat, sums);
+  }
+
+  // Several blocks may need one statistic's terms. Its one `owner` also fills the table.
+  static INLINE Terms<float> map_terms(const Call& call, Index stat, bool owner) {
+    if (call.table_is_ready)
+      return {table_at(call, kMean, stat), table_at(call, kScale, stat),
+              table_at(call, kShift, stat), 0, 0};
+    const Index channel = channel_of(call, stat);
+    const Statistic statistic = call.batch_statistics ? batch_statistic(call, stat)
+                                                      : Statistic{read(call.running_mean, channel),
+                                                                  read(call.running_var, channel)};
+    const float weight = read(call.weight, channel, 1), bias = read(call.bias, channel);
+    const float mean = float(statistic.mean),
+                invstd = 1 / sqrtf(float(statistic.variance + call.eps));
+    // What rounding the mean to float32 loses goes into the shift.
+    const float offset = float(statistic.mean - mean) * invstd;
+    const Terms<float> terms{mean, weight * invstd, bias - offset * weight, 0, 0};
+    if (owner && call.table) {
+      table_at(call, kMean, stat) = mean;
+      table_at(call, kScale, stat) = terms.scale;
+      table_at(call, kShift, stat) = terms.shift;
+      table_at(call, kInvstd, stat) = invstd;
+      table_at(call, kOffset, stat) = offset;
+      if (call.from_output)
+        store_inverse(call, stat, weight, bias, sqrtf(float(statistic.variance)) * invstd);
+    }
+    return terms;
+  }
+
+  static INLINE void store_inverse(const Call& call, Index stat, float weight, float bias,
+                                   float spread) {
+    const float smallest = call.dtype == Dtype::float16 ? 0x1p-14f : 0x1p-40f;
+    const float rounding = call.dtype == Dtype::float32 ? 0x1p-20f : 0x1p-8f;
+    const float divisor = fmaxf(fabsf(weight), fabsf(bias) * rounding + smallest);
+    table_at(call, kBias, stat) = bias;
+    table_at(call, kInverseWeight, stat) = (weight < 0 ? -1 : 1) / divisor;
+    table_at(call, kAmplification, stat) =
+        ((bias == 0 ? 0 : fabsf(bias) / spread) + smallest / slope_of(call)) / fabsf(weight);
+  }
+
+  static INLINE bool tracks(const Call& call) {
+    return call.batch_statistics && call.running_mean.data;
+  }
+
+  // Call before the batch is counted.
+  static INLINE void update_running(const Call& call, Index channel) {
+    const double count = total_count(call);
+    if (count < 2 || call.shape.groups == 0) return;
+    Statistic sum{0, 0};
+    for (Index group = 0; group < call.shape.groups; ++group) {
+      const Statistic statistic = batch_statistic(call, group * call.shape.channels + channel);
+      sum.mean += statistic.mean, sum.variance += statistic.variance;
+    }
+    if (!call.rank_weighted) sum.variance *= count / (count - 1);
+    double momentum = call.momentum;
+    if (momentum < 0) momentum = call.batches ? 1 / double(*call.batches + 1) : 0;
+    const double kept = 1 - momentum, taken = momentum / double(call.shape.groups);
+    const float mean = float(kept * read(call.running_mean, channel) + taken * sum.mean);
+    const float variance = float(kept * read(call.running_var, channel) + taken * sum.variance);
+    if (!fits(call.running_mean, mean) || !fits(call.running_var, variance)) return;
+    write(call.running_mean, channel, mean);
+    write(call.running_var, channel, variance);
+  }
+
+  static INLINE bool fits(const Vector& buffer, float value) {
+    return is_finite(decode(buffer.dtype, encode(buffer.dtype, value)));
+  }
+};
+
+struct Backward {
+  // The normalised input is (value - centre) * factor - offset.
+  struct Normalised {
+    float factor, offset;
+  };
+
+  static INLINE Normalised normalised(const Call& call, Index stat) {
+    if (call.from_output) return {table_at(call, kInverseWeight, stat), 0};
+    return {table_at(call, kInvstd, stat), table_at(call, kOffset, stat)};
+  }
+
+  static INLINE Terms<float> reduce_terms(const Call& call, Index stat) {
+    return {table_at(call, call.from_output ? kBias : kMean, stat), table_at(call, kScale, stat),
+            table_at(call, kShift, stat), 0, 0};
+  }
+
+  // Takes the sums of g and of g * (value - centre).
+  static INLINE void store(const Call& call, Index stat, Sums sums) {
+    if (call.shape.count() > 0) {
+      const Normalised x = normalised(call, stat);
+      sums.second = sums.second * x.factor - sums.first * x.offset;
+    }
+    store_sums(call, stat, sums);
+    if (call.shape.groups == 1) store_parameter_gradients(call, stat);
+  }
+
+  static INLINE void store_parameter_gradients(const Call& call, Index channel) {
+    Sums sums{0, 0};
+    for (Index group = 0; group < call.shape.groups; ++group)
+      sums.add(load_sums(call, group * call.shape.channels + channel));
+    write(call.grad_bias, channel, float(sums.first));
+    write(call.grad_weight, channel, float(sums.second));
+  }
+
+  static INLINE Terms<float> map_terms(const Call& call, Index stat, bool /*owner*/) {
+    Terms<float> terms = reduce_terms(call, stat);
+    if (!call.batch_statistics) return terms;
+    const float share =
+        1 / float(total_weight(call) * double(call.rank_weighted ? call.shape.count() : 1));
+    const Sums sums = load_sums(call, stat);
+    const Normalised x = normalised(call, stat);
+    const float projection = float(sums.second) * share;
+    terms.constant = float(sums.first) * share - x.offset * projection;
+    terms.gain = x.factor * projection;
+    return terms;
+  }
+};
+
+}  // namespace mmsyncnorm

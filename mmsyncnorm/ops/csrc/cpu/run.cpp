@@ -1,0 +1,166 @@
+// Cuts a call into blocks and spreads them over threads.
+#include "run.h"
+
+#include <sys/mman.h>
+
+#include <memory>
+#include <numeric>
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+constexpr Index kElementsPerThread =
+    16384;                                // Below this, waking a thread costs more than it saves.
+constexpr Index kElementsPerTile = 4096;  // Small planes share a tile, to spread its overhead.
+
+// A tile is all the data of some adjacent channels. It is split only to feed idle threads.
+struct Tiling {
+  Shape shape;
+  bool by_columns;
+  int threads;
+  Index tile_channels, tiles_per_group, tiles, length, splits;
+
+  Tiling(const Shape& shape, int max_threads) : shape(shape) {
+    threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
+    by_columns = shape.count() > 0 && (shape.inner < 4 || (shape.inner < 128 && shape.rows >= 16));
+    const Index most_channels =
+        by_columns ? kMaxColumns / shape.inner : kElementsPerTile / greater(shape.count(), 4);
+    tile_channels = greater(1, lesser(most_channels, shape.channels));
+    tiles_per_group = ceil_div(shape.channels, tile_channels);
+    tiles = shape.groups * tiles_per_group;
+    length = by_columns ? shape.rows : shape.count();
+    splits = tiles >= 8 * threads ? 1 : threads / std::gcd(tiles, Index(threads));
+    splits = greater(1, lesser(splits, length));
+  }
+
+  Block block(Index tile, Index split) const {
+    const Index first = tile % tiles_per_group * tile_channels;
+    return {by_columns,
+            tile / tiles_per_group,
+            first,
+            lesser(tile_channels, shape.channels - first),
+            length * split / splits,
+            length * (split + 1) / splits};
+  }
+
+  Index first_stat(const Block& block) const {
+    return block.group * shape.channels + block.first_channel;
+  }
+
+  template <class Body>
+  void in_parallel(Index count, Body body) const {
+    if (threads == 1) {
+      for (Index i = 0; i < count; ++i) body(i);
+      return;
+    }
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (Index i = 0; i < count; ++i) body(i);
+  }
+};
+
+// A large tensor is fresh memory, and faulting it in 4 KiB at a time takes longer than the pass.
+void request_huge_pages(const Call& call, void* tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  const Index bytes = call.shape.elements() * size_of(call.dtype);
+  if (!tensor || bytes < 2 * kHugePage) return;
+  const Index begin = ceil_div(Index(tensor), kHugePage) * kHugePage;
+  const Index end = (Index(tensor) + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // A hint: it may fail.
+#endif
+}
+
+template <class Direction>
+void run(const Call& call, Reduce* reduce, Map* map, int threads) {
+  const Tiling tiling(call.shape, threads);
+  const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
+  if (reduces) store_header(call), request_huge_pages(call, call.grad_residual);
+  if (maps) request_huge_pages(call, call.result);
+
+  const auto reduce_block = [&](const Block& block, Sums* sums) {
+    Terms<float> terms[kMaxColumns];
+    for (Index c = 0; c < block.channels; ++c)
+      terms[c] = Direction::reduce_terms(call, tiling.first_stat(block) + c);
+    reduce(call, block, terms, sums);
+  };
+  const auto map_block = [&](const Block& block) {
+    Terms<float> terms[kMaxColumns];
+    for (Index c = 0; c < block.channels; ++c)
+      terms[c] = Direction::map_terms(call, tiling.first_stat(block) + c, block.begin == 0);
+    map(call, block, terms);
+  };
+
+  if (tiling.splits == 1) {
+    // Both stages in one visit, so that the second finds the tile in the cache.
+    return tiling.in_parallel(tiling.tiles, [&](Index tile) {
+      const Block block = tiling.block(tile, 0);
+      if (reduces) {
+        Sums sums[kMaxColumns];
+        reduce_block(block, sums);
+        for (Index c = 0; c < block.channels; ++c)
+          Direction::store(call, tiling.first_stat(block) + c, sums[c]);
+      }
+      if (maps) map_block(block);
+    });
+  }
+
+  const Index blocks = tiling.tiles * tiling.splits, stats = call.shape.stats();
+  const auto block_at = [&](Index i) { return tiling.block(i % tiling.tiles, i / tiling.tiles); };
+  if (reduces) {
+    std::vector<Sums> partials(tiling.splits * stats);
+    tiling.in_parallel(blocks, [&](Index i) {
+      const Block block = block_at(i);
+      reduce_block(block, &partials[i / tiling.tiles * stats + tiling.first_stat(block)]);
+    });
+    for (Index stat = 0; stat < stats; ++stat) {
+      for (Index split = 1; split < tiling.splits; ++split)
+        partials[stat].add(partials[split * stats + stat]);
+      Direction::store(call, stat, partials[stat]);
+    }
+  }
+  if (maps) tiling.in_parallel(blocks, [&](Index i) { map_block(block_at(i)); });
+}
+
+std::unique_ptr<double[]> provide_message(Call& call) {
+  if (call.message || !(call.stages & kReduce)) return nullptr;
+  std::unique_ptr<double[]> message(new double[2 * call.shape.stats() + 2]);
+  call.message = message.get();
+  return message;
+}
+
+}  // namespace
+
+const std::vector<const Kernels*>& supported_kernels() {
+  static const auto supported = [] {
+    std::vector<const Kernels*> found;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq"))
+      found.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&kAvx2);
+#endif
+    found.push_back(&kBaseline);
+    return found;
+  }();
+  return supported;
+}
+
+void forward(Call call, const Kernels& kernels, int threads) {
+  const auto message = provide_message(call);
+  run<Forward>(call, kernels.moments, kernels.normalize, threads);
+  if (!(call.stages & kMap)) return;
+  if (Forward::tracks(call))
+    for (Index channel = 0; channel < call.shape.channels; ++channel)
+      Forward::update_running(call, channel);
+  if (call.batches) ++*call.batches;
+}
+
+void backward(Call call, const Kernels& kernels, int threads) {
+  const auto message = provide_message(call);
+  run<Backward>(call, kernels.grad_sums, kernels.grad_input, threads);
+  if (call.stages & kReduce && call.shape.groups != 1)
+    for (Index channel = 0; channel < call.shape.channels; ++channel)
+      Backward::store_parameter_gradients(call, channel);
+}
+
+}  // namespace mmsyncnorm::cpu

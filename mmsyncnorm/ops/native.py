@@ -1,0 +1,157 @@
+"""The passes on the compiled module, which sees only addresses.
+
+Tensors arrive checked: a layer's own by ``core.checks``, the others by ``Passes.conform``.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..compat import bump_versions, read_address
+from . import _C
+from .options import (
+    Gradients,
+    GradientTypes,
+    Options,
+    Saved,
+    State,
+    table_rows,
+)
+from .passes import Passes
+
+# The numbers of csrc/call.h.
+DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+REDUCE, MAP, BOTH = 1, 2, 3
+
+
+def _readable(vector: Tensor | None) -> tuple[int, int, int] | None:
+    if vector is None:
+        return None
+    return read_address(vector), vector.stride()[0], DTYPES[vector.dtype]
+
+
+def _writable(vector: Tensor | None) -> tuple[int, int, int] | None:
+    if vector is None:
+        return None
+    return vector.data_ptr(), vector.stride()[0], DTYPES[vector.dtype]
+
+
+class NativePasses(Passes):
+    """Args:
+    target: An instruction set's number, or an open GPU.
+    threads_or_stream: Gives the CPU's thread count, or the GPU's stream, at each call.
+    """
+
+    def __init__(
+        self, x: Tensor, per_sample: bool, target: object, threads_or_stream: Callable[[], int]
+    ) -> None:
+        super().__init__(x, per_sample)
+        self.target, self.threads_or_stream = target, threads_or_stream
+        self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
+        self.message_size = 2 * self.stats + 2
+        # A GPU's scratch memory comes from torch at every call, which is safe on any stream and
+        # in a CUDA graph. The CPU kernels find their own.
+        self.needs_workspace = not isinstance(target, int)
+        self.workspace_size = (
+            _C.workspace_size(target, self.geometry) if self.needs_workspace else self.message_size
+        )
+
+    def _workspace(self) -> Tensor:
+        return torch.empty(self.workspace_size, dtype=torch.float64, device=self.device)
+
+    def _message_in(self, workspace: Tensor) -> Tensor:
+        if self.workspace_size == self.message_size:
+            return workspace
+        return workspace[: self.message_size]
+
+    def moments(self, options: Options, x: Tensor) -> Tensor:
+        workspace = self._workspace()
+        _C.forward(
+            self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
+            workspace.data_ptr(), None, read_address(x), None, None,
+            None, None, None, None, None, False,
+        )  # fmt: skip
+        return self._message_in(workspace)
+
+    def normalize(
+        self,
+        options: Options,
+        x: Tensor,
+        message: Tensor | None,
+        state: State,
+        residual: Tensor | None = None,
+        invertible: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        weight, bias, running_mean, running_var, batches = state
+        stages = BOTH if message is None and options.batch_statistics else MAP
+        if stages == BOTH and self.needs_workspace:
+            message = self._workspace()
+        y = torch.empty_like(x)
+        table = x.new_empty((table_rows(invertible), self.stats), dtype=torch.float32)
+        _C.forward(
+            self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
+            None if message is None else message.data_ptr(), table.data_ptr(),
+            read_address(x), y.data_ptr(), None if residual is None else read_address(residual),
+            _readable(weight), _readable(bias), _writable(running_mean), _writable(running_var),
+            None if batches is None else batches.data_ptr(), False,
+        )  # fmt: skip
+        if options.batch_statistics:
+            bump_versions([buffer for buffer in state[2:] if buffer is not None])
+        return y, table
+
+    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        y = torch.empty_like(x)
+        _C.forward(
+            self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
+            None, table.data_ptr(), read_address(x), y.data_ptr(),
+            None if residual is None else read_address(residual),
+            None, None, None, None, None, True,
+        )  # fmt: skip
+        return y
+
+    def _backward(
+        self,
+        stages: int,
+        options: Options,
+        saved: Saved,
+        dy: Tensor,
+        message: Tensor | None,
+        types: GradientTypes,
+    ) -> Gradients:
+        values, table, output, from_output = saved
+        if table.dtype != torch.float32 or not table.is_contiguous():  # A hook may have packed it.
+            table = table.float().contiguous()
+        dx = torch.empty_like(values) if stages & MAP else None
+        weight_type, bias_type = types
+        weight = None if weight_type is None else table.new_empty(self.channels, dtype=weight_type)
+        bias = None if bias_type is None else table.new_empty(self.channels, dtype=bias_type)
+        residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
+        _C.backward(
+            self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
+            None if message is None else message.data_ptr(), table.data_ptr(),
+            read_address(values), None if dx is None else dx.data_ptr(), read_address(dy),
+            None if output is None else read_address(output),
+            None if residual is None else residual.data_ptr(), _writable(weight), _writable(bias),
+        )  # fmt: skip
+        return dx, weight, bias, residual
+
+    def grad_sums(
+        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+    ) -> tuple[Tensor, Gradients]:
+        workspace = self._workspace()
+        gradients = self._backward(REDUCE, options, saved, dy, workspace, types)
+        return self._message_in(workspace), gradients
+
+    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
+        dx = self._backward(MAP, options, saved, dy, message, (None, None))[0]
+        assert dx is not None
+        return dx
+
+    def gradients(
+        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+    ) -> Gradients:
+        if not options.batch_statistics and types == (None, None) and saved.output is None:
+            return self._backward(MAP, options, saved, dy, None, types)  # A frozen layer.
+        workspace = self._workspace() if self.needs_workspace else None
+        return self._backward(BOTH, options, saved, dy, workspace, types)

@@ -1,0 +1,108 @@
+"""Compiles the CUDA kernels with the NVRTC library that CUDA builds of torch bring."""
+
+import ctypes
+import sys
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+SOURCE_DIR = Path(__file__).parent / 'csrc'
+ENTRY = SOURCE_DIR / 'cuda' / 'kernels.cu'
+
+
+class Variant(NamedTuple):
+    dtype: int
+    width: int
+    interleaved: int
+
+    def macros(self) -> list[str]:
+        return [f'-DVARIANT_{name.upper()}={value}' for name, value in self._asdict().items()]
+
+
+# Every variant that the launcher can ask for: packs of 16 bytes, of two elements and of one.
+VARIANTS = [
+    Variant(dtype, width, interleaved)
+    for dtype, widest in enumerate((4, 8, 8))
+    for width in (widest, 2, 1)
+    for interleaved in (0, 1)
+]
+
+
+def source_files() -> list[Path]:
+    """Return ENTRY and all that it includes."""
+    kernels = [*ENTRY.parent.glob('*.cu*'), ENTRY.with_name('grid.h')]
+    shared = [SOURCE_DIR / name for name in ('call.h', 'scalar.h', 'element.h', 'channel.h')]
+    return sorted(kernels + shared)
+
+
+def _strings(texts: Iterable[str]) -> ctypes.Array:
+    encoded = [text.encode() for text in texts]
+    return (ctypes.c_char_p * len(encoded))(*encoded)
+
+
+class Nvrtc:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self.library = library
+        library.nvrtcGetErrorString.restype = ctypes.c_char_p
+        major, minor, count = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        self._call('Version', ctypes.byref(major), ctypes.byref(minor))
+        self.version = f'{major.value}.{minor.value}'
+        self._call('GetNumSupportedArchs', ctypes.byref(count))
+        architectures = (ctypes.c_int * count.value)()
+        self._call('GetSupportedArchs', architectures)
+        self.architectures: list[int] = list(architectures)
+
+    def _call(self, name: str, *arguments: object) -> None:
+        status = getattr(self.library, f'nvrtc{name}')(*arguments)
+        if status:
+            raise RuntimeError(f'nvrtc{name}: {self.library.nvrtcGetErrorString(status).decode()}')
+
+    def _fetch(self, program: ctypes.c_void_p, what: str) -> bytes:
+        size = ctypes.c_size_t()
+        self._call(f'Get{what}Size', program, ctypes.byref(size))
+        buffer = ctypes.create_string_buffer(size.value)
+        self._call(f'Get{what}', program, buffer)
+        return buffer.raw
+
+    def compile(self, variant: Variant, architecture: int) -> bytes:
+        """Return machine code or, for a GPU newer than this NVRTC, PTX for the driver to finish."""
+        is_known = architecture in self.architectures
+        target = f'sm_{architecture}' if is_known else f'compute_{max(self.architectures)}'
+        flags = ['-std=c++17', '-default-device', f'-arch={target}', f'-I{ENTRY.parent}']
+        options = _strings(flags + variant.macros())
+        program = ctypes.c_void_p()
+        source, name = ENTRY.read_bytes(), ENTRY.name.encode()
+        self._call('CreateProgram', ctypes.byref(program), source, name, 0, None, None)
+        try:
+            if self.library.nvrtcCompileProgram(program, len(options), options):
+                log = self._fetch(program, 'ProgramLog').decode(errors='replace')
+                raise RuntimeError(
+                    f'NVRTC {self.version} cannot compile the CUDA kernels for {target}. '
+                    f'MMSYNCNORM_BACKEND=reference runs without them.\n{log}'
+                )
+            return self._fetch(program, 'CUBIN' if is_known else 'PTX')
+        finally:
+            self._call('DestroyProgram', ctypes.byref(program))
+
+
+@cache
+def load() -> Nvrtc:
+    """Find the NVRTC of torch's CUDA version: in NVIDIA's wheels, in torch's, then in the system.
+
+    Raises:
+        OSError: If there is none.
+    """
+    major = (torch.version.cuda or '12').split('.')[0]
+    name = 'libnvrtc.so.11.2' if major == '11' else f'libnvrtc.so.{major}'
+    found = [path for folder in sys.path for path in Path(folder).glob(f'nvidia/*/lib/{name}')]
+    found += Path(torch.__file__).parent.glob(f'lib/libnvrtc*.so.{major}*')
+    for path in found:
+        if 'builtins' not in path.name:
+            # NVRTC opens this one by name, and its folder may not be on the search path.
+            for builtins in path.parent.glob('libnvrtc-builtins.so.*'):
+                ctypes.CDLL(str(builtins))
+            return Nvrtc(ctypes.CDLL(str(path)))
+    return Nvrtc(ctypes.CDLL(name))

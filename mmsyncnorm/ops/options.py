@@ -1,0 +1,55 @@
+"""What the passes take besides tensors."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# The position of a name is its number in csrc/call.h.
+ACTIVATIONS = ('none', 'relu', 'leaky_relu', 'elu')
+NONE, RELU, LEAKY_RELU, ELU = range(4)
+CUMULATIVE = -1.0
+
+# Rows of the table that `normalize` leaves for backward. `reference.normalize` defines them.
+MEAN, SCALE, SHIFT, INVSTD, OFFSET, BIAS, INVERSE_WEIGHT, AMPLIFICATION = range(8)
+
+
+def table_rows(invertible: bool) -> int:
+    return AMPLIFICATION + 1 if invertible else OFFSET + 1
+
+
+class Options(NamedTuple):
+    """The compiled module reads these by position."""
+
+    activation: int
+    activation_param: float
+    eps: float
+    momentum: float  # Or CUMULATIVE.
+    batch_statistics: bool  # Otherwise the running ones.
+    rank_weighted: bool  # Each rank counts once, whatever its size.
+    per_sample: bool  # Instance norm.
+
+
+class State(NamedTuple):
+    """A layer's tensors. With batch statistics, the buffers that are given are updated."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    batches: Tensor | None = None
+
+
+class Saved(NamedTuple):
+    """What backward works from."""
+
+    values: Tensor  # The input or, with `from_output`, the output.
+    table: Tensor
+    output: Tensor | None = None  # After a residual add it tells where the activation was active.
+    from_output: bool = False
+
+
+# Of the input, the weight, the bias and the residual.
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+# The types of the weight's and the bias's gradients. None where there is no use for one.
+GradientTypes = tuple[torch.dtype | None, torch.dtype | None]

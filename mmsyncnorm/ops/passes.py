@@ -1,0 +1,100 @@
+"""The four passes, bound to one shape, layout, type and device."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from .options import Gradients, GradientTypes, Options, Saved, State
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format_of(x: Tensor) -> torch.memory_format:
+    """Return the format that ``x`` has or, for a crop or a permutation, is closest to."""
+    last = CHANNELS_LAST.get(x.dim())
+    if last is None or x.is_contiguous():
+        return torch.contiguous_format
+    if x.is_contiguous(memory_format=last):
+        return last
+    for dim in range(2, x.dim()):
+        if x.size(dim) > 1 and x.stride(dim) <= x.stride(1):
+            return torch.contiguous_format
+    return last if x.size(1) > 1 and x.stride(1) > 0 else torch.contiguous_format
+
+
+class Passes(ABC):
+    """Memory is ``[groups, rows, channels, inner]``, with a statistic per group and channel.
+
+    A message is float64 ``[first sums | second sums | weight | count]``, and adds across ranks.
+    The weight divides the sums. It is the count, or 1 where each rank counts once.
+    """
+
+    def __init__(self, x: Tensor, per_sample: bool) -> None:
+        self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
+        self.memory_format = memory_format_of(x)
+        self.is_dense = x.is_contiguous(memory_format=self.memory_format)
+        samples, self.channels, positions = x.size(0), x.size(1), math.prod(x.shape[2:])
+        self.groups, self.rows = (samples, 1) if per_sample else (1, samples)
+        self.inner = positions
+        if self.memory_format != torch.contiguous_format:
+            self.rows, self.inner = self.rows * positions, 1
+        self.stats, self.count = self.groups * self.channels, self.rows * self.inner
+
+    def conform(self, tensor: Tensor) -> Tensor:
+        """Return a tensor that goes with the input, such as its gradient, in the same layout."""
+        if tensor.shape != self.shape or tensor.dtype != self.dtype or tensor.device != self.device:
+            raise RuntimeError(
+                f'Expected a {self.dtype} tensor of shape {tuple(self.shape)} on {self.device}, '
+                f'got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}. Do not '
+                'replace the `.data` of a tensor between forward and backward.'
+            )
+        if tensor.is_neg():
+            tensor = tensor.resolve_neg()
+        return tensor.contiguous(memory_format=self.memory_format)
+
+    @abstractmethod
+    def moments(self, options: Options, x: Tensor) -> Tensor:
+        """Return the message of the sums of x and of x^2."""
+
+    @abstractmethod
+    def normalize(
+        self,
+        options: Options,
+        x: Tensor,
+        message: Tensor | None,
+        state: State,
+        residual: Tensor | None = None,
+        invertible: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output and the table, and move the buffers.
+
+        Without a message, batch statistics are those of ``x`` alone. ``invertible`` adds the rows
+        that a backward from the output needs.
+        """
+
+    @abstractmethod
+    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        """Return the output of the earlier ``normalize`` that gave this table."""
+
+    @abstractmethod
+    def grad_sums(
+        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+    ) -> tuple[Tensor, Gradients]:
+        """Return the message of the sums of g and of g * xhat, and all gradients but the input's.
+
+        g is the gradient after the activation's derivative. It is also the residual's gradient.
+        """
+
+    @abstractmethod
+    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
+        """Return the input's gradient. After a residual add, ``dy`` is the residual's gradient."""
+
+    def gradients(
+        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+    ) -> Gradients:
+        """Run both backward passes, with no exchange between them."""
+        message, (_, weight, bias, residual) = self.grad_sums(options, saved, dy, types)
+        dx = self.grad_input(options, saved, dy if residual is None else residual, message)
+        return dx, weight, bias, residual

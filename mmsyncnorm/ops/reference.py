@@ -1,0 +1,211 @@
+"""The passes in plain float64 torch. They state the maths, and run where no kernel does."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .options import (
+    BIAS,
+    CUMULATIVE,
+    ELU,
+    INVERSE_WEIGHT,
+    INVSTD,
+    LEAKY_RELU,
+    MEAN,
+    OFFSET,
+    RELU,
+    SCALE,
+    SHIFT,
+    Gradients,
+    GradientTypes,
+    Options,
+    Saved,
+    State,
+)
+from .passes import Passes
+
+
+def activate(options: Options, z: Tensor) -> Tensor:
+    if options.activation == RELU:
+        return F.relu(z)
+    if options.activation == LEAKY_RELU:
+        return F.leaky_relu(z, options.activation_param)
+    if options.activation == ELU:
+        return F.elu(z, options.activation_param)
+    return z
+
+
+def gate(options: Options, value: Tensor, dy: Tensor, is_output: bool) -> Tensor:
+    """Multiply ``dy`` by the activation's derivative, given its input or its output."""
+    param = options.activation_param
+    if options.activation == RELU:
+        return torch.where(value <= 0, 0, dy)
+    if options.activation == LEAKY_RELU:
+        return torch.where(value > 0, dy, dy * param)
+    if options.activation == ELU:
+        slope = value + param if is_output else param * value.clamp(max=0).exp()
+        return torch.where(value <= 0, dy * slope, dy)
+    return dy
+
+
+def slope_of(options: Options) -> float:
+    return options.activation_param if options.activation == LEAKY_RELU else 1.0
+
+
+class ReferencePasses(Passes):
+    """Tensors are viewed as ``[groups, samples, channels, positions]``.
+
+    Every step but the buffers' update is differentiable, which gives second derivatives.
+    """
+
+    def wide(self, tensor: Tensor) -> Tensor:
+        samples = self.shape[0] // max(self.groups, 1)
+        positions = self.shape[2:].numel()
+        return tensor.double().reshape(self.groups, samples, self.channels, positions)
+
+    def narrow(self, values: Tensor) -> Tensor:
+        return values.reshape(self.shape).to(
+            self.dtype, copy=True, memory_format=self.memory_format
+        )
+
+    def per_stat(self, values: Tensor) -> Tensor:
+        return values.reshape(self.groups, 1, self.channels, 1)
+
+    def per_channel(self, vector: Tensor | None, absent: float) -> Tensor:
+        if vector is None:
+            return torch.full((self.stats,), absent, dtype=torch.float64, device=self.device)
+        return vector.double().repeat(self.groups)
+
+    def message(self, options: Options, first: Tensor, second: Tensor) -> Tensor:
+        weight = min(self.count, 1) if options.rank_weighted else self.count
+        header = [
+            torch.full((1,), n, dtype=torch.float64, device=self.device)
+            for n in (weight, self.count)
+        ]
+        return torch.cat([first.sum((1, 3)).reshape(-1), second.sum((1, 3)).reshape(-1), *header])
+
+    def averages(self, message: Tensor) -> tuple[Tensor, Tensor]:
+        averages = message[: 2 * self.stats] / message[2 * self.stats].clamp(min=1)
+        return averages[: self.stats], averages[self.stats :]
+
+    def moments(self, options: Options, x: Tensor) -> Tensor:
+        values = self.wide(x)
+        share = max(self.count, 1) if options.rank_weighted else 1
+        return self.message(options, values / share, values.square() / share)
+
+    def statistics(self, message: Tensor) -> tuple[Tensor, Tensor]:
+        mean, square = self.averages(message)
+        variance = square - mean.square()
+        # An infinite variance would scale every value to zero and hide the overflow.
+        return mean, torch.where(variance.isfinite(), variance.clamp(min=0), torch.nan)
+
+    def table(self, mean: Tensor, invstd: Tensor, state: State) -> list[Tensor]:
+        """xhat = (x - MEAN) * INVSTD - OFFSET, and the output is act((x - MEAN) * SCALE + SHIFT).
+
+        OFFSET holds what rounding MEAN lost, which in float64 is nothing.
+        """
+        weight, bias = self.per_channel(state.weight, 1), self.per_channel(state.bias, 0)
+        return [mean, weight * invstd, bias, invstd, torch.zeros_like(mean)]
+
+    def inverse_table(self, options: Options, spread: Tensor, state: State) -> list[Tensor]:
+        """xhat = (unactivated output - BIAS) * INVERSE_WEIGHT.
+
+        The output's rounding error reaches xhat multiplied by AMPLIFICATION. The divisor is
+        clamped, so that xhat stays of order one even at a weight of zero.
+        """
+        weight, bias = self.per_channel(state.weight, 1), self.per_channel(state.bias, 0)
+        smallest = 2**-14 if self.dtype == torch.float16 else 2**-40
+        rounding = 2**-20 if self.dtype in (torch.float32, torch.float64) else 2**-8
+        divisor = torch.maximum(weight.abs(), bias.abs() * rounding + smallest)
+        shifted = torch.where(bias == 0, 0, bias.abs() / spread)
+        amplification = (shifted + smallest / slope_of(options)) / weight.abs()
+        return [bias, torch.where(weight < 0, -1, 1) / divisor, amplification]
+
+    def update_running(self, options: Options, message: Tensor, state: State) -> None:
+        if state.running_mean is not None and state.running_var is not None:
+            count = message[2 * self.stats + 1]
+            mean, variance = self.statistics(message)
+            if not options.rank_weighted:
+                variance = variance * count / (count - 1)
+            momentum: float | Tensor = options.momentum
+            if options.momentum == CUMULATIVE:
+                momentum = 0.0 if state.batches is None else 1 / (state.batches.double() + 1)
+            buffers = state.running_mean, state.running_var
+            moved = [
+                (1 - momentum) * buffer.double()
+                + momentum * value.view(self.groups, self.channels).mean(0)
+                for buffer, value in zip(buffers, (mean, variance))
+            ]
+            moved = [value.to(buffer.dtype) for buffer, value in zip(buffers, moved)]
+            usable = (count > 1) & moved[0].isfinite() & moved[1].isfinite()
+            for buffer, value in zip(buffers, moved):
+                buffer.copy_(torch.where(usable, value, buffer))
+        if state.batches is not None:
+            state.batches.add_(1)
+
+    @torch.no_grad()
+    def normalize(
+        self,
+        options: Options,
+        x: Tensor,
+        message: Tensor | None,
+        state: State,
+        residual: Tensor | None = None,
+        invertible: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        if options.batch_statistics:
+            message = self.moments(options, x) if message is None else message
+            mean, variance = self.statistics(message)
+            self.update_running(options, message, state)
+        else:
+            mean = self.per_channel(state.running_mean, 0)
+            variance = self.per_channel(state.running_var, 1)
+        invstd = (variance + options.eps).rsqrt()
+        rows = self.table(mean, invstd, state)
+        if invertible:
+            rows += self.inverse_table(options, variance.sqrt() * invstd, state)
+        table = torch.stack(rows)
+        return self.repeat(options, x, table, residual), table
+
+    def before_activation(self, x: Tensor, table: Tensor) -> Tensor:
+        centred = self.wide(x) - self.per_stat(table[MEAN])
+        return centred * self.per_stat(table[SCALE]) + self.per_stat(table[SHIFT])
+
+    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        z = self.before_activation(x, table)
+        return self.narrow(activate(options, z if residual is None else z + self.wide(residual)))
+
+    def normalised(self, options: Options, saved: Saved) -> Tensor:
+        values, table = self.wide(saved.values), saved.table
+        if saved.from_output:
+            z = torch.where(values > 0, values, values / slope_of(options))
+            return (z - self.per_stat(table[BIAS])) * self.per_stat(table[INVERSE_WEIGHT])
+        centred = values - self.per_stat(table[MEAN])
+        return centred * self.per_stat(table[INVSTD]) - self.per_stat(table[OFFSET])
+
+    def gated(self, options: Options, saved: Saved, dy: Tensor) -> Tensor:
+        output = saved.values if saved.from_output else saved.output
+        if output is not None:
+            return gate(options, self.wide(output), self.wide(dy), is_output=True)
+        z = self.before_activation(saved.values, saved.table)
+        return gate(options, z, self.wide(dy), is_output=False)
+
+    def grad_sums(
+        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+    ) -> tuple[Tensor, Gradients]:
+        gated = self.gated(options, saved, dy)
+        products = gated * self.normalised(options, saved)
+        weight, bias = (
+            None if dtype is None else values.sum((0, 1, 3)).to(dtype)
+            for dtype, values in zip(types, (products, gated))
+        )
+        residual = None if saved.output is None else self.narrow(gated)
+        return self.message(options, gated, products), (None, weight, bias, residual)
+
+    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
+        gated = self.gated(options, saved, dy) if saved.output is None else self.wide(dy)
+        if options.batch_statistics:
+            share = max(self.count, 1) if options.rank_weighted else 1
+            mean, projection = (self.per_stat(sums / share) for sums in self.averages(message))
+            gated = gated - mean - self.normalised(options, saved) * projection
+        return self.narrow(gated * self.per_stat(saved.table[SCALE]))

@@ -1,0 +1,58 @@
+"""Builds ``mmsyncnorm.ops._C``, which needs a C++17 compiler and neither torch nor CUDA."""
+
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCE = Path('mmsyncnorm/ops/csrc')
+OPENMP = ['-fopenmp'] if sys.platform == 'linux' else []
+# Only these files may use wider instructions. cpu/run.cpp picks among them at run time.
+INSTRUCTION_SETS = {
+    'x86_avx2.cpp': ['-mavx2', '-mfma', '-mf16c'],
+    'x86_avx512.cpp': ['-mavx512f', '-mavx512bw', '-mavx512vl', '-mavx512dq', '-mfma'],
+}
+
+
+class BuildWithFlagsPerFile(build_ext):
+    def build_extensions(self) -> None:
+        compile_files = self.compiler.compile
+
+        def compile_each(sources: list[str], extra_postargs: list[str], **options) -> list[str]:
+            def compile_one(source: str) -> str:
+                flags = extra_postargs + INSTRUCTION_SETS.get(Path(source).name, [])
+                return compile_files([source], extra_postargs=flags, **options)[0]
+
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(compile_one, sources))
+
+        self.compiler.compile = compile_each
+        super().build_extensions()
+
+
+setup(
+    ext_modules=[
+        Extension(
+            'mmsyncnorm.ops._C',
+            sources=[
+                str(path)
+                for path in sorted(SOURCE.rglob('*.cpp'))
+                if platform.machine() == 'x86_64' or path.name not in INSTRUCTION_SETS
+            ],
+            depends=[str(path) for path in SOURCE.rglob('*.h')],
+            define_macros=[('Py_LIMITED_API', '0x030A0000')],
+            py_limited_api=True,
+            extra_compile_args=[
+                *('-std=c++17', '-O3', '-g0', '-fno-math-errno', '-fvisibility=hidden'),
+                *OPENMP,
+            ],
+            extra_link_args=OPENMP,
+            libraries=['dl'],
+        )
+    ],
+    cmdclass={'build_ext': BuildWithFlagsPerFile},
+    options={'bdist_wheel': {'py_limited_api': 'cp310'}},
+)

@@ -1,0 +1,58 @@
+"""Backward in differentiable torch operations, for ``create_graph=True`` and batched gradients."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..exchange.ranks import DifferentiableSum, Link
+from ..log import warn_once
+from ..ops.options import INVSTD, MEAN, Gradients, GradientTypes, Options, Saved, State
+from ..ops.reference import ReferencePasses
+
+
+class Shard(NamedTuple):
+    """This process's part of the batch, or one replica's."""
+
+    saved: Saved
+    state: State
+    dy: Tensor
+    types: GradientTypes
+
+
+def is_needed(dy: Tensor) -> bool:
+    return torch.is_grad_enabled() or not torch._C._has_storage(dy) or dy._is_zerotensor()
+
+
+def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[Gradients]:
+    warn_once('A backward that is itself differentiated runs the slow plain-torch reference.')
+    all_passes = [ReferencePasses(shard.saved.values, options.per_sample) for shard in shards]
+
+    def pool(messages: list[Tensor], phase: str) -> list[Tensor]:
+        total = torch.stack([message.to(messages[0].device) for message in messages]).sum(0)
+        if link is not None:
+            total = DifferentiableSum.apply(total, link, phase, shards[0].state.weight)
+        return [total.to(message.device) for message in messages]
+
+    # The saved table is a constant to autograd, so the statistics are worked out again.
+    if options.batch_statistics:
+        moments = [p.moments(options, shard.saved.values) for p, shard in zip(all_passes, shards)]
+        statistics = [p.statistics(m) for p, m in zip(all_passes, pool(moments, 'second forward'))]
+        scales = [(mean, (variance + options.eps).rsqrt()) for mean, variance in statistics]
+    else:
+        scales = [(s.saved.table[MEAN].double(), s.saved.table[INVSTD].double()) for s in shards]
+    all_saved = [
+        shard.saved._replace(table=torch.stack(passes.table(mean, invstd, shard.state)))
+        for passes, shard, (mean, invstd) in zip(all_passes, shards, scales)
+    ]
+    sums = [
+        passes.grad_sums(options, saved, shard.dy, shard.types)
+        for passes, saved, shard in zip(all_passes, all_saved, shards)
+    ]
+    totals = pool([message for message, _ in sums], 'second backward')
+    results: list[Gradients] = []
+    for passes, saved, shard, total, (_, own) in zip(all_passes, all_saved, shards, totals, sums):
+        _, weight, bias, residual = own
+        dx = passes.grad_input(options, saved, shard.dy if residual is None else residual, total)
+        results.append((dx, weight, bias, residual))
+    return results

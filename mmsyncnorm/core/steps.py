@@ -1,0 +1,70 @@
+"""Pass, exchange, pass: one direction of a layer, without autograd."""
+
+from torch import Tensor
+
+from ..compat import is_replaying
+from ..exchange.ranks import Link
+from ..log import warn_once
+from ..ops import Options, Passes, Saved, State, passes_for
+from ..ops.options import Gradients, GradientTypes
+from .checks import check_size, single_value_error
+
+
+def prepare(x: Tensor, options: Options) -> tuple[Tensor, Passes]:
+    """Return the input in a layout that the passes read, and the passes for it."""
+    passes = passes_for(x, options.per_sample)
+    check_size(passes.stats * passes.count, passes.stats)
+    if passes.is_dense and not x.is_neg():
+        return x, passes
+    warn_once(
+        'An input is neither contiguous nor channels-last (a crop or a permutation, say), so it '
+        'is copied first.'
+    )
+    x = passes.conform(x)
+    return x, passes_for(x, options.per_sample)
+
+
+def once_per_step(state: State, options: Options) -> State:
+    """Leave out the buffers when checkpointing repeats a forward that already moved them."""
+    return State(*state[:2]) if options.batch_statistics and is_replaying() else state
+
+
+def alone(options: Options) -> Options:
+    """One rank has plain batch norm's statistics in either stats_mode."""
+    return options._replace(rank_weighted=False) if options.rank_weighted else options
+
+
+def forward(
+    passes: Passes,
+    options: Options,
+    x: Tensor,
+    state: State,
+    link: Link | None,
+    residual: Tensor | None = None,
+    invertible: bool = False,
+) -> tuple[Tensor, Tensor]:
+    message = None
+    if link is not None:
+        message = link.sum(passes.moments(options, x), 'forward')
+    elif passes.count == 1 and options.batch_statistics:
+        raise single_value_error(x.shape, options.per_sample)
+    return passes.normalize(options, x, message, state, residual, invertible)
+
+
+def backward(
+    passes: Passes,
+    options: Options,
+    saved: Saved,
+    dy: Tensor,
+    link: Link | None,
+    types: GradientTypes,
+    needs_input: bool,
+) -> Gradients:
+    if link is None and needs_input:
+        return passes.gradients(options, saved, dy, types)
+    message, (dx, weight, bias, residual) = passes.grad_sums(options, saved, dy, types)
+    if link is not None:  # Even if this rank's input needs no gradient: another's may.
+        message = link.sum(message, 'backward')
+    if needs_input:
+        dx = passes.grad_input(options, saved, dy if residual is None else residual, message)
+    return dx, weight, bias, residual

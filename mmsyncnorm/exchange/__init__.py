@@ -1,0 +1,1 @@
+"""Sums a message over ranks, or over the replicas of ``nn.DataParallel``."""

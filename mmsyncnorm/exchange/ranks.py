@@ -1,0 +1,182 @@
+"""Sums a layer's messages over the ranks of a process group."""
+
+import itertools
+import weakref
+import zlib
+from collections import deque
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..settings import switch
+from . import groups
+from .all_reduce import AllReduceRoute, Label, Mismatch, order_error
+from .naming import running_layers
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+class Peers:
+    """The ranks that a layer shares its statistics with, and who the layer is among them."""
+
+    _serials = itertools.count()
+
+    def __init__(self, group: object = None) -> None:
+        self.group = groups.checked(group)
+        self.group_key = groups.key_of(self.group)
+        self.serial = next(self._serials)
+        self.path: str | None = None
+
+    def __deepcopy__(self, memo: dict) -> 'Peers':
+        return Peers(self.group)
+
+    def __reduce__(self) -> tuple:
+        return Peers, (groups.picklable(self.group),)
+
+    def link(self) -> 'Link | None':
+        """Return the way to the other ranks, or None if there are none."""
+        connection = connection_to(self.group)
+        if connection is None:
+            return None
+        link = connection.links.get(self)
+        if link is None:
+            link = connection.links[self] = Link(connection, self._find_path(), self.serial)
+        return link
+
+    def _find_path(self) -> str:
+        if self.path is None:
+            for path, layer in running_layers():
+                peers = getattr(layer, 'peers', None)
+                if isinstance(peers, Peers) and peers.path is None:
+                    peers.path = path
+        return self.path or ''
+
+
+_peers_by_weight = WeakIdKeyDictionary()
+_anonymous_peers: dict[int, Peers] = {}
+
+
+def peers_of(weight: Tensor | None, group_key: int) -> Peers:
+    """For functions and compiled code, which see a layer's tensors and not the layer."""
+    if not isinstance(weight, torch.nn.Parameter):
+        if group_key not in _anonymous_peers:
+            _anonymous_peers[group_key] = Peers(groups.from_key(group_key))
+        return _anonymous_peers[group_key]
+    if weight not in _peers_by_weight:
+        for _, layer in running_layers():
+            own, peers = layer._parameters.get('weight'), getattr(layer, 'peers', None)
+            if own is not None and isinstance(peers, Peers):
+                _peers_by_weight[own] = peers
+    peers = _peers_by_weight.get(weight)
+    if peers is None or peers.group_key != group_key:
+        peers = _peers_by_weight[weight] = Peers(groups.from_key(group_key))
+    return peers
+
+
+class Connection:
+    """Our state for one process group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.ranks = group.size()
+        backend: Any = group._get_backend(group._device_types[0])
+        self.timeout: timedelta = backend.options._timeout
+        if group is dist.group.WORLD and self.ranks > 1:
+            # On DDP's group, find_unused_parameters=True interleaves its collectives with ours.
+            group = dist.new_group(timeout=self.timeout)
+        self._group = weakref.ref(group)  # So that destroy_process_group() really ends it.
+        self.links: weakref.WeakKeyDictionary[Peers, Link] = weakref.WeakKeyDictionary()
+        self.serials: deque[int] = deque(maxlen=1024)
+        self.layers_seen = 0
+        self.routes: dict[torch.device, AllReduceRoute] = {}
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError('The process group was destroyed. Run backward before that.')
+        return group
+
+    def open_route(self, device: torch.device) -> AllReduceRoute:
+        check_order = switch('MMSYNCNORM_CHECK_ORDER', True)
+        return AllReduceRoute(self.ranks, check_order, deferred=device.type != 'cpu')
+
+    def sum(self, message: Tensor, label: Label) -> Tensor:
+        route = self.routes.get(message.device)
+        if route is None:
+            route = self.routes[message.device] = self.open_route(message.device)
+        try:
+            return route.sum(self.group, message, label)
+        except Mismatch:
+            raise self._explain(label) from None
+
+    def _explain(self, label: Label) -> RuntimeError:
+        # What the ranks remember of their first steps now differs, so they start afresh.
+        self.links.clear()
+        self.serials.clear()
+        self.layers_seen = 0
+        descriptions: list[Any] = [None] * self.ranks
+        dist.all_gather_object(descriptions, label, group=self.group)
+        first_at = {label: rank for rank, label in reversed(list(enumerate(descriptions)))}
+        places = sorted((rank, label.description) for label, rank in first_at.items())
+        return order_error('; '.join(f'rank {rank} is at {place}' for rank, place in places))
+
+
+_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, Connection] = weakref.WeakKeyDictionary()
+
+
+def connection_to(group: groups.Group) -> Connection | None:
+    if not is_distributed():
+        return None
+    live = groups.live(group)
+    connection = _connections.get(live)
+    if connection is None:
+        if live.size() == 1:
+            return None
+        connection = _connections[live] = Connection(live)
+    return connection
+
+
+class Link:
+    """One layer's messages on one connection.
+
+    Ranks tell layers apart by their path in the model, by the order of their first use, and by
+    the order in which the layers used so far were built. Layers that a rank builds and never
+    synchronises change none of these.
+    """
+
+    def __init__(self, connection: Connection, path: str, serial: int) -> None:
+        self.connection = connection
+        older = sum(other < serial for other in connection.serials)
+        connection.serials.append(serial)
+        connection.layers_seen += 1
+        self.identity = f'{path} {connection.layers_seen} {older}'
+        self.name = repr(path) if path else f'sync layer {older + 1} in order of construction'
+        self.labels: dict[tuple[int, str], Label] = {}
+
+    def sum(self, message: Tensor, phase: str) -> Tensor:
+        """Return the sum of a float64 vector, perhaps followed by padding. May overwrite it."""
+        key = message.numel(), phase
+        label = self.labels.get(key)
+        if label is None:
+            tag = zlib.crc32(f'{self.identity} {key}'.encode()) % 2**20
+            label = self.labels[key] = Label(tag, f'{self.name} ({phase}, {key[0]} numbers)')
+        return self.connection.sum(message, label)
+
+
+class DifferentiableSum(torch.autograd.Function):
+    """``anchor`` is a parameter, which makes a rank join in backward whatever its data needs."""
+
+    @staticmethod
+    def forward(ctx: Any, message: Tensor, link: Link, phase: str, anchor: Tensor | None) -> Tensor:
+        ctx.arguments = link, f'backward of {phase}', anchor
+        return link.sum(message.clone(), phase)[: message.numel()].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return DifferentiableSum.apply(gradient.contiguous(), *ctx.arguments), None, None, None

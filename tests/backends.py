@@ -1,0 +1,39 @@
+"""The back ends that the suite runs over."""
+
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import emulation
+import pytest
+import torch
+
+from mmsyncnorm.ops import _C, backends
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
+GPU = pytest.param('gpu', marks=needs_gpu)
+BEST_CPU = _C.instruction_sets()[0]
+KERNELS = [*_C.instruction_sets(), 'emulation', GPU]
+EVERY = ['reference', *KERNELS]
+# For tests of what happens around the passes, where the instruction set plays no part.
+EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU]
+
+
+@cache
+def _backend(name):
+    if name == 'reference':
+        return backends.REFERENCE
+    if name == 'emulation':
+        return emulation.backend()
+    return backends.cpu_backends()[_C.instruction_sets().index(name)]
+
+
+@contextmanager
+def use(name):
+    """Run CPU tensors on a back end, given as itself or by name. Yields the device to use."""
+    if name == 'gpu':
+        yield torch.device('cuda', torch.cuda.current_device())
+        return
+    backend = _backend(name) if isinstance(name, str) else name
+    with mock.patch.multiple(backends, backend_for=lambda device: backend, _plans={}):
+        yield torch.device('cpu')

@@ -1,0 +1,42 @@
+import backends
+import pytest
+import torch
+from ranks import Ranks
+
+from mmsyncnorm.log import warn_once
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    warn_once.cache_clear()
+
+
+@pytest.fixture(params=backends.EVERY)
+def every_backend(request):
+    """Runs the test on each back end, and gives it the device to put its tensors on."""
+    with backends.use(request.param) as device:
+        yield device
+
+
+@pytest.fixture(params=backends.EACH_KIND)
+def device(request):
+    """As ``every_backend``, with only the best of the CPU's instruction sets."""
+    with backends.use(request.param) as device:
+        yield device
+
+
+@pytest.fixture(scope='session')
+def ranks():
+    """``ranks(size)`` gives running processes, which tests share."""
+    running = {}
+
+    def get(size, backend='gloo', **environment):
+        key = size, 'nccl' if backend == 'gpu' else 'gloo', *environment.items()
+        if key not in running or not running[key].is_alive():
+            running[key] = Ranks(*key[:2], **environment)
+        return running[key]
+
+    yield get
+    for group in running.values():
+        group.close()

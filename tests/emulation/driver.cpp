@@ -1,0 +1,161 @@
+// A stand-in for the CUDA driver. Blocks run one after another, and their threads as fibres.
+// It checks the launcher, indexing, reductions and barriers. It says nothing of speed.
+#undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
+#include <dlfcn.h>
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <mutex>
+#include <vector>
+
+#include "cuda_on_cpu.h"
+// The product's own argument types.
+#include "cuda/grid.h"
+
+using mmsyncnorm::Call;
+using mmsyncnorm::cuda::Grid;
+using mmsyncnorm::cuda::kThreads;
+
+Position threadIdx, blockIdx, gridDim;
+
+namespace {
+
+enum Status {
+  kSuccess = 0,
+  kInvalidValue = 1,
+  kInvalidImage = 200,
+  kInvalidContext = 201,
+  kInvalidHandle = 400,
+  kNotFound = 500,
+  kLaunchFailed = 719
+};
+
+struct Context {
+  int device;
+} contexts[] = {{0}, {1}};
+
+struct Loaded {
+  void* address;  // Of a library, or of a kernel in it.
+  Context* context;
+};
+
+// As in the real driver, a new thread has no context.
+thread_local std::vector<Context*> context_stack;
+Context* current() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+std::mutex device_is_busy;
+jmp_buf scheduler, fibres[kThreads];
+bool finished[kThreads], reversed;
+void (*kernel)(Call, Grid);
+void** arguments;
+long launches;
+void* last_stream;
+
+__attribute__((noinline)) void suspend() {
+  if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+__attribute__((noinline)) void resume(int thread) {
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) _longjmp(fibres[thread], 1);
+}
+
+void fibre_main() {
+  for (;;) {
+    suspend();
+    kernel(*static_cast<Call*>(arguments[0]), *static_cast<Grid*>(arguments[1]));
+    finished[threadIdx.x] = true;
+  }
+}
+
+__attribute__((noinline)) void create_fibre(int thread) {
+  constexpr size_t kStackBytes = 128 << 10;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {new char[kStackBytes], 0, kStackBytes};
+  makecontext(&context, fibre_main, 0);
+  threadIdx.x = thread;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+// Each round runs every thread up to its next barrier. False if they did not all reach it.
+bool run_block() {
+  for (bool& flag : finished) flag = false;
+  for (bool even = true;;) {
+    int done = 0;
+    for (int i = 0; i < kThreads; ++i) {
+      const int thread = reversed ? kThreads - 1 - i : i;
+      if (!finished[thread]) resume(thread);
+      done += finished[thread];
+    }
+    if (done == kThreads) return even;
+    even = even && done == 0;
+  }
+}
+
+}  // namespace
+
+void __syncthreads() { suspend(); }
+
+extern "C" {
+
+// Results must not depend on the order of blocks and threads.
+void emulation_reverse_order(int reverse) { reversed = reverse; }
+long emulation_launches() { return launches; }
+void* emulation_last_stream() { return last_stream; }
+
+int cuInit(unsigned) { return kSuccess; }
+int cuThreadExchangeStreamCaptureMode(int*) { return kSuccess; }
+int cuGetErrorString(int, const char** text) { return *text = "emulated failure", kSuccess; }
+int cuDeviceGet(int* device, int ordinal) {
+  return *device = ordinal, ordinal < 2 ? kSuccess : kInvalidValue;
+}
+
+// Two small multiprocessors, so that small tensors reach every path.
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  *value = attribute == 16 ? 2 : 1024;
+  return attribute == 16 || attribute == 39 ? kSuccess : kInvalidValue;
+}
+
+int cuDevicePrimaryCtxRetain(Context** context, int device) {
+  return *context = &contexts[device], kSuccess;
+}
+int cuCtxGetCurrent(Context** context) { return *context = current(), kSuccess; }
+int cuCtxPushCurrent_v2(Context* context) { return context_stack.push_back(context), kSuccess; }
+int cuCtxPopCurrent_v2(Context** context) {
+  if (!(*context = current())) return kInvalidContext;
+  return context_stack.pop_back(), kSuccess;
+}
+
+// An image is the path of the kernels compiled as a shared library.
+int cuModuleLoadData(Loaded** module, const char* image) {
+  if (!current()) return kInvalidContext;
+  *module = new Loaded{dlopen(image, RTLD_NOW), current()};
+  return (*module)->address ? kSuccess : kInvalidImage;
+}
+
+int cuModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
+  *function = new Loaded{dlsym(module->address, name), module->context};
+  return (*function)->address ? kSuccess : kNotFound;
+}
+
+int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                   unsigned threads, unsigned block_y, unsigned block_z, unsigned, void* stream,
+                   void** parameters, void**) {
+  if (!current()) return kInvalidContext;
+  if (current() != function->context) return kInvalidHandle;
+  if (blocks == 0 || blocks > 0x7fffffff || threads != kThreads ||
+      grid_y * grid_z * block_y * block_z != 1)
+    return kInvalidValue;
+  const std::lock_guard lock(device_is_busy);
+  if (launches++ == 0)
+    for (int thread = 0; thread < kThreads; ++thread) create_fibre(thread);
+  kernel = reinterpret_cast<void (*)(Call, Grid)>(function->address);
+  arguments = parameters, last_stream = stream, gridDim.x = blocks;
+  for (unsigned i = 0; i < blocks; ++i) {
+    blockIdx.x = reversed ? blocks - 1 - i : i;
+    if (!run_block()) return kLaunchFailed;
+  }
+  return kSuccess;
+}
+}

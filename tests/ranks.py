@@ -1,0 +1,87 @@
+"""Real processes in a process group, on loopback, that run functions on request."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context('forkserver')
+CONTEXT.set_forkserver_preload(['torch', 'mmsyncnorm', 'pytest'])
+
+
+def _serve(rank, size, store, backend, timeout, environment, pipe):
+    os.environ.update(GLOO_SOCKET_IFNAME='lo', NCCL_SOCKET_IFNAME='lo', **environment)
+    if backend == 'nccl':
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        if torch.cuda.device_count() < size:  # NCCL refuses two ranks of one host on one device.
+            os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_IB_DISABLE='1')
+    torch.set_num_threads(1)
+    dist.init_process_group(backend, f'file://{store}', timedelta(seconds=timeout), size, rank)
+    while True:
+        function, arguments = pickle.loads(pipe.recv_bytes())
+        try:
+            result = function(rank, *arguments)
+        except Exception as error:
+            result = RankError(error, traceback.format_exc())
+        pipe.send_bytes(pickle.dumps(result))
+
+
+class RankError:
+    def __init__(self, error, trace):
+        self.type, self.message, self.trace = type(error), str(error), trace
+
+
+class Ranks:
+    def __init__(self, size, backend='gloo', timeout=120, **environment):
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = CONTEXT.Pipe()
+            arguments = rank, size, f'{self.folder.name}/store', backend, timeout, environment
+            self.processes.append(CONTEXT.Process(target=_serve, args=(*arguments, theirs)))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def attempt(self, function, *arguments):
+        """Return each rank's ``function(rank, *arguments)``, its RankError, or None if it died."""
+        for pipe in self.pipes:
+            pipe.send_bytes(pickle.dumps((function, arguments)))
+        results = []
+        for pipe in self.pipes:
+            if not pipe.poll(300):
+                self.close()
+                raise TimeoutError('A rank hangs.')
+            try:
+                results.append(pickle.loads(pipe.recv_bytes()))
+            except EOFError:
+                results.append(None)
+        return results
+
+    def run(self, function, *arguments):
+        results = self.attempt(function, *arguments)
+        traces = [result.trace for result in results if isinstance(result, RankError)]
+        if traces or not self.is_alive():
+            self.close()
+            raise AssertionError('\n'.join(traces) or 'A rank died.')
+        return results
+
+    def is_alive(self):
+        return all(process.is_alive() for process in self.processes)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()

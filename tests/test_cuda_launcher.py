@@ -1,0 +1,81 @@
+"""The launcher against the emulated driver, and the kernels through the real NVRTC."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import backends
+import emulation
+import pytest
+import torch
+from truth import channels_last, check_step, randomised, step
+
+from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm.ops import nvrtc
+from mmsyncnorm.ops.backends import REFERENCE, backend_for
+
+
+def test_a_new_thread_gets_the_devices_context_and_the_stream_is_torchs():
+    x, found = torch.randn(2, 4, 4, 4), []
+    for ordinal in (0, 1):
+        with backends.use(emulation.backend(ordinal)):
+            thread = threading.Thread(
+                target=lambda: found.append(check_step(NaiveSyncBatchNorm2d(4), x))
+            )
+            thread.start()
+            thread.join()
+    assert len(found) == 2
+    assert emulation.driver().emulation_last_stream() == emulation.STREAM
+
+
+def test_driver_failures_become_errors():
+    backend = emulation.backend(compile=lambda *variant: b'not an image')
+    with backends.use(backend), pytest.raises(RuntimeError, match='cuModuleLoadData failed.* 200'):
+        NaiveSyncBatchNorm2d(4)(torch.randn(2, 4, 4, 4))
+
+
+@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
+def test_the_order_of_blocks_and_threads_changes_no_bit(arrange):
+    x, dy = (arrange(tensor) for tensor in torch.randn(2, 3, 4, 60, 50))
+    runs = []
+    with backends.use('emulation'):
+        for reverse in (1, 0):
+            emulation.driver().emulation_reverse_order(reverse)
+            layer = randomised(NaiveSyncBatchNorm2d(4, momentum=None, activation='relu'))
+            runs.append(step(layer, x, dy))
+    assert all(torch.equal(runs[0][name], runs[1][name]) for name in runs[0])
+
+
+def test_alignment_and_extent_reach_every_variant():
+    used = set()
+
+    def record(*variant):
+        used.add(variant)
+        return emulation.image(*variant)
+
+    with backends.use(emulation.backend(compile=record)):
+        for dtype in (torch.float32, torch.float16, torch.bfloat16):
+            for offset in (0, 1, 2):
+                memory = torch.randn(1024 + offset).to(dtype)[offset:]
+                for x in (memory.view(2, 8, 8, 8), memory.view(2, 8, 8, 8).movedim(-1, 1)):
+                    check_step(randomised(NaiveSyncBatchNorm2d(8, activation='elu')), x)
+    assert used == set(nvrtc.VARIANTS)
+
+
+def test_a_device_without_kernels_is_reported(caplog):
+    assert backend_for.__wrapped__(torch.device('xpu')) is REFERENCE
+    assert 'xpu runs the slow plain-torch reference' in caplog.text
+
+
+@pytest.mark.slow
+def test_every_variant_compiles():
+    compiler = nvrtc.load()
+    jobs = [(variant, 90) for variant in nvrtc.VARIANTS]
+    jobs += [(variant, 75) for variant in nvrtc.VARIANTS if variant[:2] == (2, 2)]  # No bf16 there.
+    with ThreadPoolExecutor(2) as pool:
+        for image in pool.map(lambda job: compiler.compile(*job), jobs):
+            assert image.startswith(b'\x7fELF') and b'grad_input' in image
+
+
+@pytest.mark.slow
+def test_a_gpu_newer_than_nvrtc_gets_ptx():
+    assert b'.entry normalize' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)

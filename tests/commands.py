@@ -1,0 +1,31 @@
+"""Runs the project's tools as a user would."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def environment():
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        port = probe.getsockname()[1]
+    own = {'PYTHON': sys.executable, 'PORT': str(port), 'GLOO_SOCKET_IFNAME': 'lo'}
+    return {**os.environ, **own, 'CUDA_VISIBLE_DEVICES': '', 'OMP_NUM_THREADS': '1'}
+
+
+def run(*command, cwd=ROOT, **variables):
+    """Return the output of a command that must succeed."""
+    options = {'stdout': subprocess.PIPE, 'stderr': subprocess.STDOUT, 'text': True}
+    env = {**environment(), **variables}
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, timeout=900, **options)
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+def logged(name, output):
+    return [float(value) for value in re.findall(rf'\b{name}: +([-\w.]+)', output)]

@@ -1,0 +1,142 @@
+"""Training, testing and benchmarking through the tools, on the real Runner."""
+
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from commands import ROOT, environment, logged, run
+from mmengine.logging import MMLogger
+
+import mmsyncnorm.__main__ as self_check
+from mmsyncnorm.launch.checkpoints import read_checkpoint
+from mmsyncnorm.ops.native import NativePasses
+
+DIGITS = ROOT / 'configs/digits/naive_sync_bn.py'
+
+
+def tool(name, *arguments):
+    """Run a tool in this process, which saves importing torch again."""
+    with mock.patch.object(sys, 'argv', [name, *map(str, arguments)]):
+        runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')
+
+
+def train(config, folder, steps, *options):
+    """Return the log of a short run."""
+    settings = f'train_cfg.max_iters={steps}', 'default_hooks.logger.interval=10'
+    with mock.patch.dict(MMLogger._instance_dict, clear=True):
+        tool('train.py', config, '--work-dir', folder, *options, '--cfg-options', *settings)
+    return max(folder.glob('*/*.log')).read_text()
+
+
+def children(pid):
+    files = Path(f'/proc/{pid}/task').glob('*/children')
+    return [int(child) for file in files for child in file.read_text().split()]
+
+
+@pytest.mark.slow
+def test_the_demo_is_killed_resumes_and_beats_local_batch_norm(tmp_path):
+    command = ['tools/dist_train.sh', DIGITS, '2', '--work-dir', tmp_path, '--resume']
+    first = subprocess.Popen(command, cwd=ROOT, env=environment(), stdout=subprocess.DEVNULL)
+    marker = tmp_path / 'last_checkpoint'
+    while first.poll() is None and not (marker.exists() and marker.read_text()):
+        time.sleep(0.05)
+    for pid in [*children(first.pid), first.pid]:
+        os.kill(pid, signal.SIGKILL)
+    assert first.wait() == -signal.SIGKILL
+
+    output = run(*command)
+    assert 'resumed epoch: 0, iter: 500' in output and 'with: CPU kernels' in output
+    accuracy = logged('accuracy', output)[-1]
+    assert accuracy >= 95
+    checkpoint = tmp_path / 'iter_2000.pth'
+    output = run(sys.executable, 'tools/test.py', DIGITS, checkpoint, '--work-dir', tmp_path)
+    assert logged('accuracy', output) == [accuracy]
+
+    twin = DIGITS.with_name('local_bn.py')
+    output = run('tools/dist_train.sh', twin, 2, '--work-dir', tmp_path / 'local')
+    assert logged('accuracy', output)[-1] < accuracy - 10
+
+
+def test_amp_reaches_the_kernels_in_half_precision(tmp_path):
+    with mock.patch.object(
+        NativePasses, 'normalize', autospec=True, side_effect=NativePasses.normalize
+    ) as spy:
+        losses = logged('loss', train(DIGITS, tmp_path, 20, '--amp'))
+    assert spy.call_args_list[0].args[2].element_size() == 2
+    assert len(losses) == 2 and all(0 < loss < 10 for loss in losses)
+
+
+def test_a_config_saved_on_windows_gives_the_same_weights(tmp_path):
+    (tmp_path / 'base.py').write_text(DIGITS.read_text(), 'utf-8-sig', newline='\r\n')
+    (tmp_path / 'mine.py').write_text("_base_ = 'base.py'\n", 'utf-8-sig', newline='\r\n')
+    weights = []
+    for config in (DIGITS, tmp_path / 'mine.py'):
+        train(config, tmp_path / config.stem, 3)
+        weights.append(torch.load(tmp_path / config.stem / 'iter_3.pth', weights_only=False))
+    torch.testing.assert_close(weights[0]['state_dict'], weights[1]['state_dict'], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    'arguments, message',
+    [
+        (['train.py', 'absent.py'], 'no config at absent.py. Give the path'),
+        (['train.py', ROOT / 'LICENSE'], 'Cannot read the config'),
+        (['train.py', DIGITS, '--resume', 'absent.pth'], 'no checkpoint at absent.pth'),
+        (['train.py', DIGITS, '--launcher', 'pytorch'], 'needs torchrun. Use tools/dist_train.sh'),
+        (['test.py', DIGITS, 'absent.pth'], 'no checkpoint at absent.pth'),
+    ],
+)
+def test_mistakes_get_cause_and_cure(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=message):
+        tool(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+class LooksUpAnAttribute:
+    def __reduce__(self):
+        return getattr, (torch.zeros(1), 'shape')
+
+
+@pytest.mark.parametrize('foreign', [LooksUpAnAttribute(), Path('elsewhere')])
+def test_foreign_objects_in_a_checkpoint_are_refused(tmp_path, foreign):
+    torch.save({'meta': foreign}, tmp_path / 'foreign.pth')
+    with pytest.raises(Exception, match='unsafe to load'):
+        read_checkpoint(tmp_path / 'foreign.pth')
+
+
+def test_the_self_check_passes_and_can_fail(capsys):
+    assert self_check.main() == 0
+    output = capsys.readouterr().out
+    assert 'cpu: CPU kernels' in output and f'torch {torch.__version__}' in output
+    real = NativePasses.gradients
+
+    def slightly_wrong(*arguments):
+        dx, *others = real(*arguments)
+        return dx * 1.001, *others
+
+    with mock.patch.object(NativePasses, 'gradients', slightly_wrong):
+        assert self_check.main() == 1
+    assert 'MISMATCH' in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs():
+    options = '--quick', '--threads', 1, '--seconds', 0, '--compile-every', 0
+    summary = run(sys.executable, 'tools/benchmark.py', *options).split('## Summary')[1]
+    assert '| batch norm + ReLU | 1 | wall time | torch |' in summary
+
+
+def test_the_benchmark_refuses_contenders_that_disagree():
+    from benchmarks.measure import check_agreement
+
+    x = torch.randn(9)
+    with pytest.raises(RuntimeError, match='ours and theirs disagree'):
+        check_agreement({'ours': lambda: (x, x), 'theirs': lambda: (x, 1.1 * x)}, torch.float32)

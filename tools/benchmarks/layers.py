@@ -1,0 +1,129 @@
+"""Single layers, forward plus backward, beside torch's."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules._functions import SyncBatchNorm
+
+import mmsyncnorm
+
+from .measure import Case, Row, Settings, Step, check_agreement, timed, training_step, wall_us
+
+Shape = tuple[int, ...]
+BATCH_SHAPES = [
+    (128, 64, 112, 112), (128, 256, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14),
+    (128, 2048, 7, 7), (2, 64, 256, 512), (2, 256, 200, 336), (2, 512, 64, 128),
+    (2, 1024, 50, 84), (2, 256, 25, 42),
+]  # fmt: skip
+LAYOUTS = ('channels-first', 'channels-last')
+
+
+def scaled(shape: Shape, settings: Settings) -> Shape:
+    """On a CPU, a sixteenth of a large batch, or half of each side of a small batch's images."""
+    if settings.quick:
+        return (2, 8, *(min(side, 8) for side in shape[2:]))
+    if settings.on_gpu:
+        return shape
+    if shape[0] > 2:
+        return (shape[0] // 16, *shape[1:])
+    return (*shape[:2], *(-(-side // 2) for side in shape[2:]))
+
+
+def variants(shapes: list[Shape], settings: Settings) -> Iterator[tuple[Shape, torch.dtype, str]]:
+    dtypes = [torch.float32, torch.bfloat16] + [torch.float16] * settings.on_gpu
+    for dtype, layout, shape in itertools.product(
+        dtypes, LAYOUTS, shapes[: settings.quick or None]
+    ):
+        yield scaled(shape, settings), dtype, layout
+
+
+def draw(shape: Shape, dtype: torch.dtype, layout: str, settings: Settings) -> Tensor:
+    x = torch.randn(shape, dtype=dtype, device=settings.device)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1) if layout == 'channels-last' else x
+
+
+def row_for(table: str, shape: Shape, dtype: torch.dtype, layout: str) -> Row:
+    return Row(table, 'x'.join(map(str, shape)), f'{str(dtype).removeprefix("torch.")} {layout}')
+
+
+def compare(
+    table: str,
+    models: dict[str, nn.Module],
+    variant: tuple[Shape, torch.dtype, str],
+    settings: Settings,
+    compiled: bool = False,
+) -> Row:
+    make = partial(draw, *variant, settings)
+    inputs = [(make().requires_grad_(), make()) for _ in range(8 if settings.on_gpu else 1)]
+    if compiled:
+        torch.compiler.reset()
+        models['torch.compile'] = torch.compile(models['torch'], dynamic=False)  # type: ignore[assignment]
+    steps = {name: training_step(m.to(settings.device), inputs) for name, m in models.items()}
+    check_agreement(steps, variant[1])
+    sink, sources = make(), itertools.cycle([dy for _, dy in inputs])
+
+    def copy() -> None:  # Two passes each way move the tensor 8 times.
+        for _ in range(4):
+            sink.copy_(next(sources))
+
+    return timed(row_for(table, *variant), {**steps, 'copy': copy}, settings)
+
+
+class TorchSyncBatchNorm(nn.BatchNorm2d):
+    """torch.nn.SyncBatchNorm's own path, which that module skips in a group of one. GPU only."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        assert self.num_batches_tracked is not None
+        self.num_batches_tracked.add_(1)
+        state = self.weight, self.bias, self.running_mean, self.running_var
+        group = dist.group.WORLD, dist.get_world_size()
+        return SyncBatchNorm.apply(input, *state, self.eps, self.momentum, *group)
+
+
+def batch_case(variant: tuple, settings: Settings, compiled: bool) -> list[Row]:
+    channels = variant[0][1]
+    with_relu: dict[str, nn.Module] = {
+        'ours': mmsyncnorm.NaiveSyncBatchNorm2d(channels, activation='relu'),
+        'torch': nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True)),
+    }
+    alone: dict[str, nn.Module] = {
+        'ours': mmsyncnorm.NaiveSyncBatchNorm2d(channels),
+        'torch': nn.BatchNorm2d(channels),
+    }
+    if settings.on_gpu:
+        alone['SyncBatchNorm'] = TorchSyncBatchNorm(channels)
+    return [
+        compare('batch norm + ReLU', with_relu, variant, settings, compiled),
+        compare('batch norm alone', alone, variant, settings, compiled),
+    ]
+
+
+def batch(settings: Settings) -> Iterator[Case]:
+    for index, variant in enumerate(variants(BATCH_SHAPES, settings)):
+        compiled = settings.compile_every > 0 and index % settings.compile_every == 0
+        yield partial(batch_case, variant, settings, compiled)
+
+
+def host(settings: Settings) -> Iterator[Case]:
+    """A tensor so small that only the host's work counts."""
+
+    def case() -> list[Row]:
+        variant = (2, 8, 4, 4), torch.float32, LAYOUTS[0]
+        inputs = [(draw(*variant, settings).requires_grad_(), draw(*variant, settings))]
+        models = {
+            'ours': mmsyncnorm.NaiveSyncBatchNorm2d(8, activation='relu'),
+            'torch': nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+        }
+        steps: dict[str, Step] = {
+            name: training_step(model.to(settings.device), inputs) for name, model in models.items()
+        }
+        check_agreement(steps, torch.float32)
+        row = row_for('host time of a layer + ReLU', *variant)
+        row.wall_us = wall_us(steps, settings)
+        return [row]
+
+    yield case

@@ -1,11 +1,26 @@
 """Exact, fast and memory-saving normalisation layers. Importing registers them with mmengine."""
 
 from . import functional
+from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.encoding import EncodingSyncBatchNorm
+from .layers.instance_norm import (
+    FusedInstanceNorm1d,
+    FusedInstanceNorm2d,
+    FusedInstanceNorm3d,
+    InstanceNorm3dNVFuser,
+)
 from .registry import register_layers as _register_layers
 from .version import __version__
 
 __all__ = [
+    'EncodingSyncBatchNorm',
+    'FusedInstanceNorm1d',
+    'FusedInstanceNorm2d',
+    'FusedInstanceNorm3d',
+    'InPlaceABN',
+    'InPlaceABNSync',
+    'InstanceNorm3dNVFuser',
     'NaiveSyncBatchNorm1d',
     'NaiveSyncBatchNorm2d',
     'NaiveSyncBatchNorm3d',

@@ -5,10 +5,35 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from .exchange.ranks import connection_to
+from . import core
+from .compat import is_compiling
+from .core.checks import activation_name, check_input, make_options
+from .core.inversion import Inversion, Overwriting
+from .core.replicas import normalize_replica
+from .exchange.ranks import Peers, connection_to, peers_of
+from .exchange.replicas import seat_from_queues
+from .ops import Options, State
 
-__all__ = ['AllReduce']
+__all__ = [
+    'ACT_ELU',
+    'ACT_LEAKY_RELU',
+    'ACT_NONE',
+    'ACT_RELU',
+    'AllReduce',
+    'InstanceNormNVFuserFunction',
+    'inp_syncbatchnorm',
+    'inplace_abn',
+    'inplace_abn_sync',
+    'instance_norm',
+    'syncbatchnorm',
+]
+
+ACT_LEAKY_RELU, ACT_RELU, ACT_ELU, ACT_NONE = 'leaky_relu', 'relu', 'elu', 'none'
+
+_inversions = WeakIdKeyDictionary()
+_EVERY_RANK = Peers()
 
 
 class AllReduce(torch.autograd.Function):
@@ -25,3 +50,152 @@ class AllReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return AllReduce.apply(gradient)
+
+
+def _batch_options(
+    training: bool, momentum: float, eps: float, activation: str, slope: float
+) -> Options:
+    if momentum is None:
+        raise ValueError('momentum=None needs a count of batches. Pass a number, or use the layer.')
+    param = None if activation_name(activation) == ACT_ELU else slope
+    return make_options(activation, param, eps, momentum, training)
+
+
+def _inversion_of(weight: Tensor | None) -> Inversion | None:
+    """A function has no layer to remember the last step in, so the weight stands for one."""
+    if is_compiling():
+        return None
+    if not isinstance(weight, Tensor):
+        return Inversion()
+    return _inversions.setdefault(weight, Inversion())
+
+
+def inplace_abn(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = ACT_LEAKY_RELU,
+    slope: float = 0.01,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Batch norm and activation that save their output for backward. ``x`` is left as it is.
+
+    Returns:
+        The output, and the two buffers, which training updates in place.
+    """
+    state = State(weight, bias, running_mean, running_var)
+    options = _batch_options(training, momentum, eps, activation, slope)
+    y = core.normalize(x, state, options, inversion=_inversion_of(weight))
+    return y, running_mean, running_var
+
+
+def inplace_abn_sync(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = ACT_LEAKY_RELU,
+    slope: float = 0.01,
+    equal_batches: bool = True,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """:func:`inplace_abn` over all ranks. The result is exact whatever ``equal_batches`` says."""
+    state = State(weight, bias, running_mean, running_var)
+    options = _batch_options(training, momentum, eps, activation, slope)
+    peers = None if not training else _EVERY_RANK if is_compiling() else peers_of(weight, 0)
+    y = core.normalize(x, state, options, peers, inversion=_inversion_of(weight))
+    return y, running_mean, running_var
+
+
+def _over_replicas(
+    x: Tensor, state: State, options: Options, extra: dict, sync: bool, inversion: Inversion | None
+) -> Tensor:
+    if not (sync and options.batch_statistics):
+        return core.normalize(x, state, options, inversion=inversion)
+    return normalize_replica(seat_from_queues(extra), x, lambda: (state, options), None, inversion)
+
+
+def syncbatchnorm(
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    extra: dict,
+    sync: bool = True,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = ACT_NONE,
+    slope: float = 0.01,
+) -> Tensor:
+    """Batch norm over the threads that share ``extra['master_queue']``.
+
+    The master's ``extra`` has ``is_master=True``, ``master_queue`` (whose ``maxsize`` is the number
+    of workers) and ``worker_queues``. A worker's has ``is_master=False``, ``master_queue`` and its
+    own ``worker_queue``.
+    """
+    options = _batch_options(training, momentum, eps, activation, slope)
+    state = State(gamma, beta, running_mean, running_var)
+    return _over_replicas(x, state, options, extra, sync, None)
+
+
+def inp_syncbatchnorm(
+    x: Tensor,
+    gamma: Tensor | None,
+    beta: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    extra: dict,
+    sync: bool = True,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    activation: str = ACT_NONE,
+    slope: float = 0.01,
+) -> Tensor:
+    """:func:`syncbatchnorm` that overwrites ``x`` with its output, and returns ``x``."""
+    check_input(x)
+    base = x if x._base is None else x._base
+    if (torch.is_grad_enabled() and base.is_leaf and base.requires_grad) or 0 in x.stride():
+        raise RuntimeError(
+            'inp_syncbatchnorm cannot overwrite an expanded tensor, or a leaf that requires grad. '
+            'Pass x.clone(), or use syncbatchnorm.'
+        )
+    options = _batch_options(training, momentum, eps, activation, slope)
+    state = State(gamma, beta, running_mean, running_var)
+    inversion = Overwriting(_inversion_of(gamma) or Inversion())
+    return inversion.overwrite(x, _over_replicas(x.clone(), state, options, extra, sync, inversion))
+
+
+def instance_norm(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    use_input_stats: bool,
+    momentum: float | None,
+    eps: float,
+) -> Tensor:
+    """Instance norm of ``(N, C, ...)`` input. An absent tensor is None, 0-dimensional or empty."""
+    given = [
+        None if isinstance(tensor, Tensor) and tensor.shape in ((), (0,)) else tensor
+        for tensor in (weight, bias, running_mean, running_var)
+    ]
+    own = bool(use_input_stats)
+    options = make_options(ACT_NONE, None, eps, momentum or 0.0, own, per_sample=own)
+    return core.normalize(input, State(*given), options)
+
+
+class InstanceNormNVFuserFunction:
+    """apex's name: ``apply`` is :func:`instance_norm`."""
+
+    apply = staticmethod(instance_norm)

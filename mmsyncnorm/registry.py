@@ -2,12 +2,22 @@
 
 from mmengine.registry import MODELS
 
+from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.encoding import EncodingSyncBatchNorm
+from .layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
 
 LAYERS: dict[str, type] = {
     'naiveSyncBN1d': NaiveSyncBatchNorm1d,
     'naiveSyncBN2d': NaiveSyncBatchNorm2d,
     'naiveSyncBN3d': NaiveSyncBatchNorm3d,
+    'inplaceABN': InPlaceABN,
+    'inplaceABNSync': InPlaceABNSync,
+    'encodingSyncBN': EncodingSyncBatchNorm,
+    'fusedIN1d': FusedInstanceNorm1d,
+    'fusedIN2d': FusedInstanceNorm2d,
+    'fusedIN3d': FusedInstanceNorm3d,
+    'InstanceNorm3dNVFuser': FusedInstanceNorm3d,
 }
 
 

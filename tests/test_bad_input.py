@@ -1,13 +1,25 @@
 """Bad input gets an error with cause and cure, and nothing moves."""
 
+from functools import partial
+
 import pytest
 import torch
 from truth import assert_unchanged, randomised, snapshot
 
-from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm import (
+    EncodingSyncBatchNorm,
+    FusedInstanceNorm2d,
+    InPlaceABNSync,
+    NaiveSyncBatchNorm2d,
+)
 from mmsyncnorm.ops.backends import backend_for
 
-FAMILIES = [NaiveSyncBatchNorm2d]
+FAMILIES = {
+    'naive': NaiveSyncBatchNorm2d,
+    'in-place': InPlaceABNSync,
+    'encoding': EncodingSyncBatchNorm,
+    'instance': partial(FusedInstanceNorm2d, affine=True, track_running_stats=True),
+}
 GOOD = torch.randn(2, 4, 3, 3)
 INPUTS = {
     'rank': (torch.ones(2, 4, 1, 1, 1, 2), ValueError, 'got 6D input.*reshape'),
@@ -26,7 +38,7 @@ INPUTS = {
 @pytest.mark.parametrize('case', INPUTS)
 def test_bad_tensors(family, case):
     x, kind, message = INPUTS[case]
-    layer = randomised(family(4))
+    layer = randomised(FAMILIES[family](4))
     before = snapshot(layer)
     with pytest.raises(kind, match=message):
         layer(x)
@@ -47,7 +59,7 @@ def test_bad_tensors(family, case):
     ],
 )
 def test_bad_state(family, name, value, kind, message):
-    layer = randomised(family(4))
+    layer = randomised(FAMILIES[family](4))
     layer(GOOD)
     setattr(layer, name, value)
     before = snapshot(layer)

@@ -23,10 +23,15 @@ from truth import (
     step,
 )
 
-from mmsyncnorm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d
+from mmsyncnorm import (
+    EncodingSyncBatchNorm,
+    InPlaceABNSync,
+    NaiveSyncBatchNorm1d,
+    NaiveSyncBatchNorm2d,
+)
 from mmsyncnorm.functional import AllReduce
 
-FAMILIES = [NaiveSyncBatchNorm2d]
+FAMILIES = [NaiveSyncBatchNorm2d, InPlaceABNSync, EncodingSyncBatchNorm]
 
 
 def batch(samples, *rest):

@@ -27,9 +27,9 @@ def tool(name, *arguments):
         runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')
 
 
-def train(config, folder, steps, *options):
+def train(config, folder, steps, *options, settings=()):
     """Return the log of a short run."""
-    settings = f'train_cfg.max_iters={steps}', 'default_hooks.logger.interval=10'
+    settings += f'train_cfg.max_iters={steps}', 'default_hooks.logger.interval=10'
     with mock.patch.dict(MMLogger._instance_dict, clear=True):
         tool('train.py', config, '--work-dir', folder, *options, '--cfg-options', *settings)
     return max(folder.glob('*/*.log')).read_text()
@@ -140,3 +140,10 @@ def test_the_benchmark_refuses_contenders_that_disagree():
     x = torch.randn(9)
     with pytest.raises(RuntimeError, match='ours and theirs disagree'):
         check_agreement({'ours': lambda: (x, x), 'theirs': lambda: (x, 1.1 * x)}, torch.float32)
+
+
+@pytest.mark.parametrize('name', ['inplace_abn', 'encoding_sync_bn', 'fused_in'])
+def test_each_family_learns_from_its_config(name, tmp_path):
+    settings = 'train_dataloader.batch_size=16', 'optim_wrapper.optimizer.lr=0.1'
+    log = train(DIGITS.with_name(f'{name}.py'), tmp_path, 250, settings=settings)
+    assert logged('accuracy', log)[-1] > 70

@@ -5,11 +5,18 @@ from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
-from benchmarks import layers, report, sync
+from benchmarks import layers, models, report, sync
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
 
-SUITES = {'batch': layers.batch, 'host': layers.host, 'sync': sync.sync}
+SUITES = {
+    'batch': layers.batch,
+    'instance': layers.instance,
+    'inplace': layers.inplace,
+    'stack': models.stacks,
+    'host': layers.host,
+    'sync': sync.sync,
+}
 
 
 def parse_arguments() -> argparse.Namespace:

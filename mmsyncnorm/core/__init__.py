@@ -7,6 +7,7 @@ from ..exchange.ranks import Peers
 from ..ops import Options, State
 from . import function, steps
 from .checks import check_input, check_state
+from .inversion import Inversion
 
 
 def normalize(
@@ -15,6 +16,7 @@ def normalize(
     options: Options,
     peers: Peers | None = None,
     residual: Tensor | None = None,
+    inversion: Inversion | None = None,
 ) -> Tensor:
     """Return ``act(xhat * weight + bias [+ residual])``, with statistics pooled over ``peers``."""
     check_input(x)
@@ -29,4 +31,6 @@ def normalize(
     if not torch.is_grad_enabled():
         return steps.forward(passes, options, x, state, link, residual)[0]
     job = function.Job(passes, options, state, link)
+    if inversion is not None and residual is None:
+        job = job.with_inversion(inversion, x)
     return function.apply(x, state.weight, state.bias, residual, job)

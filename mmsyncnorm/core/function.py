@@ -1,31 +1,68 @@
 """The autograd function that every batch and instance layer runs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..compat import lazy_clone
 from ..exchange.ranks import Link
 from ..ops import Options, Passes, Saved, State
-from ..ops.options import Gradients, GradientTypes
+from ..ops.options import LEAKY_RELU, GradientTypes
+from . import inversion as inverting
 from . import second_order, steps
+from .inversion import Inversion
 
 
 class Job(NamedTuple):
-    """A call's arguments that need no gradient."""
+    """A call's arguments that need no gradient, and what it does to save and restore tensors."""
 
     passes: Passes
     options: Options
     state: State
     link: Link | None
+    inversion: Inversion | None = None
+    handle: Tensor | None = None
 
+    def with_inversion(self, inversion: Inversion | None, x: Tensor) -> 'Job':
+        tensors = x, self.state.weight, self.state.bias
+        needs_backward = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+        if inversion is None or not needs_backward or not inverting.is_possible(self.options):
+            return self
+        return Job(*self[:4], inversion, inverting.Handle.apply(x) if x.requires_grad else None)
 
-def gradient_types(state: State, needs_weight: bool, needs_bias: bool) -> GradientTypes:
-    weight, bias = state[:2]
-    return (
-        weight.dtype if needs_weight and weight is not None else None,
-        bias.dtype if needs_bias and bias is not None else None,
-    )
+    def pack(self, x: Tensor, y: Tensor, table: Tensor, has_residual: bool) -> tuple:
+        """Return the four tensors to save. The weight is there for autograd's version check."""
+        kept = None if self.inversion is None else self.inversion.keep(y, table)
+        if kept is not None:
+            # The table's shape tells which tensor this is, even after a checkpoint's replay.
+            return kept, table[None], None, self.state.weight
+        if has_residual and self.options.activation == LEAKY_RELU:
+            y = (lazy_clone or torch.clone)(y)  # torch's own lets the model overwrite its output.
+        return x, table, y if has_residual else None, self.state.weight
+
+    def unpack(self, tensors: Sequence[Tensor]) -> Saved:
+        values, table, output, _ = tensors
+        from_output = table.dim() == 3
+        return Saved(
+            self.passes.conform(values),
+            table[0] if from_output else table,
+            None if output is None else self.passes.conform(output),
+            from_output,
+        )
+
+    def gradient_types(self, needs_weight: bool, needs_bias: bool) -> GradientTypes:
+        weight, bias = self.state[:2]
+        return (
+            weight.dtype if needs_weight and weight is not None else None,
+            bias.dtype if needs_bias and bias is not None else None,
+        )
+
+    def differentiable(self, saved: Saved, dy: Tensor, types: GradientTypes) -> second_order.Shard:
+        if saved.from_output:
+            saved = inverting.recover_input(saved, self.options, self.handle)
+        return second_order.Shard(saved, self.state, dy, types)
 
 
 class Normalization(torch.autograd.Function):
@@ -38,27 +75,22 @@ class Normalization(torch.autograd.Function):
         residual: Tensor | None,
         job: Job,
     ) -> Tensor:
-        passes, options, state, link = ctx.job = job
-        y, table = steps.forward(passes, options, x, state, link, residual)
-        ctx.save_for_backward(x, table, None if residual is None else y, weight)
+        passes, options, state, link, inversion, _ = ctx.job = job
+        y, table = steps.forward(passes, options, x, state, link, residual, inversion is not None)
+        ctx.save_for_backward(*job.pack(x, y, table, residual is not None))
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        passes, options, state, link = ctx.job
-        values, table, output, _ = ctx.saved_tensors
+        job: Job = ctx.job
+        passes, options, _, link, _, _ = job
         needs_input, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
-        types = gradient_types(state, needs_weight, needs_bias)
-        gradients: Gradients
+        saved, types = job.unpack(ctx.saved_tensors), job.gradient_types(needs_weight, needs_bias)
         if second_order.is_needed(dy):
-            shard = second_order.Shard(Saved(values, table, output), state, dy, types)
-            (gradients,) = second_order.gradients([shard], options, link)
-        else:
-            output = None if output is None else passes.conform(output)
-            saved = Saved(passes.conform(values), table, output)
-            dy = passes.conform(dy)
-            gradients = steps.backward(passes, options, saved, dy, link, types, needs_input)
-        return *gradients, None
+            shard = job.differentiable(saved, dy, types)
+            return *second_order.gradients([shard], options, link)[0], None
+        dy = passes.conform(dy)
+        return *steps.backward(passes, options, saved, dy, link, types, needs_input), None
 
 
 # Function.apply spends a few microseconds on torch.func, which never gets this far.

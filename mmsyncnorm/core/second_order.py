@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..exchange.ranks import DifferentiableSum, Link
+from ..exchange.replicas import add_on_each_device
 from ..log import warn_once
 from ..ops.options import INVSTD, MEAN, Gradients, GradientTypes, Options, Saved, State
 from ..ops.reference import ReferencePasses
@@ -29,7 +30,7 @@ def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[
     all_passes = [ReferencePasses(shard.saved.values, options.per_sample) for shard in shards]
 
     def pool(messages: list[Tensor], phase: str) -> list[Tensor]:
-        total = torch.stack([message.to(messages[0].device) for message in messages]).sum(0)
+        total = add_on_each_device(messages)[0]
         if link is not None:
             total = DifferentiableSum.apply(total, link, phase, shards[0].state.weight)
         return [total.to(message.device) for message in messages]

@@ -19,7 +19,7 @@ ANNOUNCEMENTS = 8
 
 
 class Label(NamedTuple):
-    """What a rank believes that it is summing. Tags are below 2^20, so their squares add exactly."""
+    """What a rank believes it is summing. Tags are below 2^20, so their squares add exactly."""
 
     tag: int
     description: str

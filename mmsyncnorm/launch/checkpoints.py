@@ -32,7 +32,8 @@ def mmengine_objects_allowed() -> AbstractContextManager:
         for package in ('core', '_core')
     ]
     allowed += [(_history_statistic, f'{module}.getattr') for module in ('builtins', '__builtin__')]
-    return torch.serialization.safe_globals(allowed)
+    already = torch.serialization.get_safe_globals()  # Leaving the context would remove these.
+    return torch.serialization.safe_globals([item for item in allowed if item not in already])
 
 
 def require_file(path: str | Path) -> None:

@@ -14,6 +14,7 @@ from ..core.checks import (
     check_input,
     make_options,
 )
+from ..core.inversion import Inversion
 from ..exchange.groups import Group
 from ..exchange.ranks import Peers
 from ..ops import Options, State
@@ -95,6 +96,7 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     """A ``_BatchNorm``, so that ``norm_eval``, ``norm_decay_mult`` and PreciseBN find it."""
 
     stats_mode = 'N'
+    inversion: Inversion | None = None
 
     def _arguments(self, x: Tensor, activation: str, param: float) -> tuple[State, Options]:
         self._check_input_dim(x)
@@ -116,5 +118,19 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     def normalize(
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
-        state, options = self._arguments(x, activation, activation_param)
-        return core.normalize(x, state, options, self.peers if self.training else None, residual)
+        return self._normalize(
+            x, activation, activation_param, residual, self.peers, self.inversion
+        )
+
+    def _normalize(
+        self,
+        x: Tensor,
+        activation: str,
+        param: float,
+        residual: Tensor | None,
+        peers: Peers | None,
+        inversion: Inversion | None,
+    ) -> Tensor:
+        state, options = self._arguments(x, activation, param)
+        peers = peers if self.training else None
+        return core.normalize(x, state, options, peers, residual, inversion)

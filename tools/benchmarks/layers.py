@@ -14,11 +14,17 @@ import mmsyncnorm
 from .measure import Case, Row, Settings, Step, check_agreement, timed, training_step, wall_us
 
 Shape = tuple[int, ...]
-BATCH_SHAPES = [
+BATCH_SHAPES: list[Shape] = [
     (128, 64, 112, 112), (128, 256, 56, 56), (128, 512, 28, 28), (128, 1024, 14, 14),
     (128, 2048, 7, 7), (2, 64, 256, 512), (2, 256, 200, 336), (2, 512, 64, 128),
     (2, 1024, 50, 84), (2, 256, 25, 42),
 ]  # fmt: skip
+INSTANCE_SHAPES: list[Shape] = [
+    (2, 32, 128, 128, 128),
+    (2, 64, 64, 64, 64),
+    (2, 128, 32, 32, 32),
+    (2, 320, 8, 8, 8),
+]
 LAYOUTS = ('channels-first', 'channels-last')
 
 
@@ -106,6 +112,36 @@ def batch(settings: Settings) -> Iterator[Case]:
     for index, variant in enumerate(variants(BATCH_SHAPES, settings)):
         compiled = settings.compile_every > 0 and index % settings.compile_every == 0
         yield partial(batch_case, variant, settings, compiled)
+
+
+def instance_case(variant: tuple, settings: Settings) -> list[Row]:
+    channels = variant[0][1]
+    models: dict[str, nn.Module] = {
+        'ours': mmsyncnorm.FusedInstanceNorm3d(channels, affine=True, activation='leaky_relu'),
+        'torch': nn.Sequential(
+            nn.InstanceNorm3d(channels, affine=True), nn.LeakyReLU(inplace=True)
+        ),
+    }
+    return [compare(f'instance norm + leaky ReLU, {variant[2]}', models, variant, settings)]
+
+
+def instance(settings: Settings) -> Iterator[Case]:
+    for variant in variants(INSTANCE_SHAPES, settings):
+        yield partial(instance_case, variant, settings)
+
+
+def inplace_case(variant: tuple, settings: Settings) -> list[Row]:
+    channels = variant[0][1]
+    models: dict[str, nn.Module] = {
+        'ours': mmsyncnorm.InPlaceABN(channels),
+        'torch': nn.Sequential(nn.BatchNorm2d(channels), nn.LeakyReLU(inplace=True)),
+    }
+    return [compare('in-place ABN', models, variant, settings)]
+
+
+def inplace(settings: Settings) -> Iterator[Case]:
+    for variant in variants(BATCH_SHAPES[1::3], settings):
+        yield partial(inplace_case, variant, settings)
 
 
 def host(settings: Settings) -> Iterator[Case]:

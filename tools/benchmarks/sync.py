@@ -3,7 +3,7 @@
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -38,7 +38,7 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     alone = [dist.new_group([rank]) for rank in range(RANKS)][dist.get_rank()]
     peer = TorchSyncBatchNorm if settings.on_gpu else AutogradSyncBatchNorm
     ours = mmsyncnorm.NaiveSyncBatchNorm2d
-    links = {
+    links: dict[str, Callable[[], list[nn.Module]]] = {
         'ours': lambda: [ours(channels, activation='relu')],
         'SyncBatchNorm' if settings.on_gpu else 'autograd sync': lambda: [
             peer(channels),

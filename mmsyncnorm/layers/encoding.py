@@ -1,0 +1,68 @@
+"""Batch norm over the replicas of ``nn.DataParallel``."""
+
+import torch
+from torch import Tensor
+
+from ..core.checks import activation_name
+from ..core.inversion import Inversion
+from ..core.replicas import normalize_replica
+from ..exchange.ranks import Peers
+from ..exchange.replicas import Replicated
+from ..ops import Options, State
+from .abn import InvertingBatchNorm
+
+
+class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
+    """Batch norm with the statistics of all DataParallel replicas, and under DDP of all ranks.
+
+    It takes input of 2 to 5 dimensions. The arguments not listed are torch's.
+
+    Args:
+        sync: Without it, each replica and rank uses its own statistics.
+        activation: ``'none'`` (or ``'identity'``), ``'relu'``, ``'leaky_relu'`` or ``'elu'``.
+        slope: The leaky slope. ELU's alpha is 1.
+        inplace: With an activation, save the output for backward as :class:`InPlaceABN` does.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        sync: bool = True,
+        activation: str = 'none',
+        slope: float = 0.01,
+        inplace: bool = True,
+        *,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        self._configure(activation, None if activation_name(activation) == 'elu' else slope, bias)
+        self.sync, self.inplace = sync, inplace
+        self.peers, self.inversion = Peers(), Inversion()
+
+    def normalize(
+        self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
+    ) -> Tensor:
+        inversion = self.inversion if self.inplace and self.has_activation else None
+        peers = self.peers if self.sync else None
+        if self.seat is None or not (self.training and self.sync):
+            return self._normalize(x, activation, activation_param, residual, peers, inversion)
+
+        def arguments() -> tuple[State, Options]:
+            assert self.seat is not None and self.original is not None and residual is None
+            state, options = self._arguments(x, activation, activation_param)
+            if self.seat.number > 0 or not self.track_running_stats:
+                return State(*state[:2]), options
+            (real,) = self.original
+            buffers = real.running_mean, real.running_var, real.num_batches_tracked
+            return State(*state[:2], *buffers), options
+
+        return normalize_replica(self.seat, x, arguments, peers, inversion)
+
+    def extra_repr(self) -> str:
+        return f'{super().extra_repr()}, sync={self.sync}, inplace={self.inplace}'

@@ -3,6 +3,7 @@
 from . import functional
 from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.deconv import SyncND, SyncNDConv2d
 from .layers.encoding import EncodingSyncBatchNorm
 from .layers.instance_norm import (
     FusedInstanceNorm1d,
@@ -24,6 +25,8 @@ __all__ = [
     'NaiveSyncBatchNorm1d',
     'NaiveSyncBatchNorm2d',
     'NaiveSyncBatchNorm3d',
+    'SyncND',
+    'SyncNDConv2d',
     '__version__',
     'functional',
 ]

@@ -4,6 +4,7 @@ from mmengine.registry import MODELS
 
 from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.deconv import SyncND, SyncNDConv2d
 from .layers.encoding import EncodingSyncBatchNorm
 from .layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
 
@@ -18,6 +19,8 @@ LAYERS: dict[str, type] = {
     'fusedIN2d': FusedInstanceNorm2d,
     'fusedIN3d': FusedInstanceNorm3d,
     'InstanceNorm3dNVFuser': FusedInstanceNorm3d,
+    'SyncND': SyncND,
+    'SyncNDConv2d': SyncNDConv2d,
 }
 
 

@@ -147,3 +147,10 @@ def test_each_family_learns_from_its_config(name, tmp_path):
     settings = 'train_dataloader.batch_size=16', 'optim_wrapper.optimizer.lr=0.1'
     log = train(DIGITS.with_name(f'{name}.py'), tmp_path, 250, settings=settings)
     assert logged('accuracy', log)[-1] > 70
+
+
+@pytest.mark.parametrize('name', ['batch_norm', 'sync_nd', 'sync_nd_conv'])
+def test_each_deblurring_config_sharpens_a_photo(name, tmp_path):
+    settings = ('val_dataloader.dataset.photos=[chelsea]',)
+    log = train(ROOT / f'configs/deblur/{name}.py', tmp_path, 120, settings=settings)
+    assert logged('psnr', log)[-1] > 31.3  # The blurred photo scores 31.09.

@@ -7,7 +7,7 @@ from torch import nn
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float64: 1e-10}
 KERNEL_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 ACTIVATIONS = ['none', 'relu', 'leaky_relu', 'elu']
-BUFFERS = ('running_mean', 'running_var', 'num_batches_tracked')
+BUFFERS = ('running_mean', 'running_var', 'num_batches_tracked', 'running_cov_isqrt')
 
 
 def channels_last(x):

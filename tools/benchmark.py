@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
-from benchmarks import layers, models, report, sync
+from benchmarks import layers, models, report, sync, whitening
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
 
@@ -14,6 +14,7 @@ SUITES = {
     'instance': layers.instance,
     'inplace': layers.inplace,
     'stack': models.stacks,
+    'whitening': whitening.layers,
     'host': layers.host,
     'sync': sync.sync,
 }

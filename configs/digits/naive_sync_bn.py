@@ -19,7 +19,7 @@ val_dataloader = dict(
     batch_size=64,
 )
 test_dataloader = val_dataloader
-val_evaluator = dict(type='DigitsAccuracy')
+val_evaluator = dict(type='MeanOverSamples')
 test_evaluator = val_evaluator
 
 train_cfg = dict(by_epoch=False, max_iters=2000, val_interval=500)

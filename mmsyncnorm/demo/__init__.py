@@ -6,4 +6,6 @@ for _package in ('mmcv', 'sklearn', 'skimage'):
     if find_spec(_package) is None:
         raise ImportError(f'The demos need {_package}. In the checkout, run: pip install ".[demo]"')
 
+from . import metric as metric  # noqa: E402
+
 __all__: list[str] = []

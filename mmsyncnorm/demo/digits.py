@@ -1,14 +1,12 @@
 """Classifying the 8x8 handwritten digits that scikit-learn ships (E. Alpaydin and C. Kaynak)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from mmcv.cnn import ConvModule
-from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseModel
-from mmengine.registry import DATASETS, METRICS, MODELS
+from mmengine.registry import DATASETS, MODELS
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -55,16 +53,7 @@ class DigitsNet(BaseModel):
         if mode == 'loss':
             return {'loss': F.cross_entropy(scores, labels)}
         if mode == 'predict':
-            return [{'correct': correct} for correct in (scores.argmax(1) == labels).tolist()]
+            return [
+                {'accuracy': 100 * correct} for correct in (scores.argmax(1) == labels).tolist()
+            ]
         return scores
-
-
-@METRICS.register_module()
-class DigitsAccuracy(BaseMetric):
-    default_prefix = ''
-
-    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
-        self.results.extend(sample['correct'] for sample in data_samples)
-
-    def compute_metrics(self, results: list) -> dict[str, float]:
-        return {'accuracy': 100 * sum(results) / len(results)}

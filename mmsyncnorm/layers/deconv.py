@@ -1,0 +1,233 @@
+"""Network deconvolution: a convolution over whitened patches, and a whitening norm."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..compat import is_replaying
+from ..core.checks import check_input
+from ..exchange.groups import Group
+from ..ops.passes import memory_format_of
+from ..whitening import working_type
+from ..whitening.sampling import Sampling
+from .whitening import Whitening, positive_int, without_autocast
+
+Pair = int | tuple[int, int]
+
+
+class PerSampleScaling(nn.Module):
+    """The first step of :class:`SyncNDConv2d`, for a folded layer to keep."""
+
+    def __init__(self, norm_type: str, eps: float) -> None:
+        super().__init__()
+        self.norm_type, self.eps = norm_type, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return scale_samples(x, self.norm_type, self.eps).to(x.dtype)
+
+
+def scale_samples(x: Tensor, norm_type: str, eps: float) -> Tensor:
+    if norm_type == 'none' or x.numel() == 0:
+        return x
+    x, axes = x.to(torch.promote_types(x.dtype, torch.float32)), (-3, -2, -1)
+    if norm_type == 'l1norm':
+        return x / (x.abs().mean(axes, keepdim=True) + eps)
+    return (x - x.mean(axes, keepdim=True)) / (x.std(axes, keepdim=True) + eps)
+
+
+def _with_weights(convolution: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
+    convolution.weight, convolution.bias = nn.Parameter(weight), nn.Parameter(bias)
+    return convolution.eval()
+
+
+class SyncNDConv2d(Whitening, nn.Conv2d):
+    """A convolution whose weight acts on whitened patches. It is for training from scratch.
+
+    The first eight arguments are those of ``nn.Conv2d``.
+
+    Args:
+        eps: Added to the covariance's diagonal.
+        n_iter: Newton-Schulz steps. More whiten more completely.
+        momentum: The weight of the new statistics in the buffers.
+        block: How many channels are whitened together. With groups, each group is.
+        sampling_stride: The statistics use every so-many-th window on each axis.
+        freeze: Measure statistics in only ``freeze_iter`` of every ``10 * freeze_iter`` calls.
+        norm_type: Scales each sample first: ``'none'``, ``'l1norm'`` or ``'layernorm'``.
+        process_group: The ranks that share statistics. Defaults to all.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Pair,
+        stride: Pair = 1,
+        padding: Pair = 0,
+        dilation: Pair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        eps: float = 1e-5,
+        n_iter: int = 5,
+        momentum: float = 0.1,
+        block: int = 64,
+        sampling_stride: int = 3,
+        freeze: bool = False,
+        freeze_iter: int = 100,
+        norm_type: str = 'none',
+        process_group: Group = None,
+    ) -> None:
+        if isinstance(padding, str):
+            raise ValueError(
+                f'padding={padding!r} is not supported. Give it as a number or a pair.'
+            )
+        self.norm_type = str(norm_type).lower()
+        if self.norm_type not in ('none', 'l1norm', 'layernorm'):
+            raise ValueError(
+                f"Unknown norm_type {norm_type!r}. Use 'none', 'l1norm' or 'layernorm'."
+            )
+        geometry = kernel_size, stride, padding, dilation
+        super().__init__(in_channels, out_channels, *geometry, groups, bias)
+        if positive_int('block', block) > in_channels or groups > 1:
+            self.block = in_channels // groups
+        else:
+            self.block = math.gcd(block, in_channels)
+        size = self.block * math.prod(self.kernel_size)
+        shape = (size, size) if groups == 1 else (groups, size, size)
+        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group)
+        self.freeze, self.freeze_iter = freeze, positive_int('freeze_iter', freeze_iter)
+        # Not a buffer: it is not saved, and stays on the host.
+        self.counter = torch.zeros((), dtype=torch.int64, device='cpu')
+
+    def _sampling(self, x: Tensor) -> Sampling:
+        step = tuple(self.sampling_stride * stride for stride in self.stride)
+        geometry = self.kernel_size, self.dilation, self.padding, step
+        sampling = Sampling(self.groups, self.running_cov_isqrt.size(-1), *geometry)  # type: ignore[arg-type]
+        if x.dim() != 4 or any(count < 1 for count in sampling.positions(x)):
+            raise ValueError(
+                f'SyncNDConv2d expected (N, C, H, W) or (C, H, W) input that, once padded, covers '
+                f'its kernel of {sampling.spans()}. Got {tuple(x.shape)}; reshape or pad it.'
+            )
+        return sampling
+
+    def _statistics(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        if not self.training:
+            return self._running(working_type(x))
+        call = self.counter + (not is_replaying())
+        if self.freeze and call % (10 * self.freeze_iter) > self.freeze_iter:
+            statistics = self._running(working_type(x))
+        else:
+            statistics = self._measure(x, sampling)
+        self.counter = call
+        if self.original is not None:
+            self.original[0].counter = call
+        return statistics
+
+    def _fold(
+        self, weight: Tensor, bias: Tensor | None, mean: Tensor, matrix: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        groups, size, _ = matrix.shape
+        filters = self.out_channels // groups
+        rows = weight.to(matrix.dtype).reshape(groups, filters, size, -1).mT
+        folded = rows.reshape(groups, -1, size) @ matrix
+        offset = (folded @ mean).view(self.out_channels, -1).sum(1)
+        folded = folded.view(rows.shape).mT.reshape(weight.shape)
+        return folded, -offset if bias is None else bias - offset
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        check_input(input)
+        if input.dim() == 3:
+            return self._conv_forward(input.unsqueeze(0), weight, bias).squeeze(0)
+        sampling = self._sampling(input)
+        self._check(input, self.in_channels)
+        with without_autocast(input):
+            x = scale_samples(input, self.norm_type, self.eps)
+            weight, bias = self._fold(weight, bias, *self._statistics(x, sampling))
+        operands = [tensor.to(input.dtype) for tensor in (x, weight, bias)]
+        return F.conv2d(*operands, self.stride, self.padding, self.dilation, self.groups)  # type: ignore[call-overload]
+
+    @torch.no_grad()
+    def fold(self) -> nn.Module:
+        """Return an ``nn.Conv2d`` equal to this layer in eval, behind its scaling if it has one."""
+        weight, bias = self._fold(self.weight, self.bias, *self._running(torch.float64))
+        geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.groups
+        plain = nn.Conv2d(self.in_channels, self.out_channels, *geometry, device='meta')  # type: ignore[arg-type]
+        _with_weights(plain, weight.to(self.weight.dtype), bias.to(self.weight.dtype))
+        if self.norm_type == 'none':
+            return plain
+        return nn.Sequential(PerSampleScaling(self.norm_type, self.eps), plain).eval()
+
+    def extra_repr(self) -> str:
+        return f'{super().extra_repr()}, block={self.block}, n_iter={self.n_iter}'
+
+
+class SyncND(Whitening, nn.GroupNorm):
+    """Whitens each run of adjacent channels of an ``(N, C, ...)`` input, then scales and shifts.
+
+    It is a ``GroupNorm`` so that mmengine treats it as a norm and mmcv does not fold it as a batch
+    norm. The arguments not listed are those of :class:`SyncNDConv2d`.
+
+    Args:
+        block: A run is the largest divisor of ``num_features`` up to this. 1 is batch norm.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        n_iter: int = 5,
+        momentum: float = 0.1,
+        block: int = 64,
+        sampling_stride: int = 1,
+        affine: bool = True,
+        process_group: Group = None,
+    ) -> None:
+        most = min(positive_int('block', block), positive_int('num_features', num_features))
+        size = next(size for size in range(most, 0, -1) if num_features % size == 0)
+        super().__init__(num_features // size, num_features, eps, affine)
+        self.num_features, self.block = num_features, size
+        shape = self.num_groups, size, size
+        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group)
+
+    def _scaled(self, matrix: Tensor) -> Tensor:
+        return matrix if self.weight is None else matrix * self.weight.view(-1, self.block, 1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._check(input, self.num_features)
+        axes, blocks = input.dim() - 2, (self.num_groups, self.block)
+        per_channel = (-1, *[1] * axes)
+        with without_autocast(input):
+            if self.training:
+                ones, step = (1,) * axes, (self.sampling_stride,) * axes
+                mean, matrix = self._measure(
+                    input, Sampling(*blocks, ones, ones, (0,) * axes, step)
+                )
+            else:
+                mean, matrix = self._running(working_type(input))
+            centred = (input - mean.view(per_channel)).to(input.dtype)
+            matrix, layout = self._scaled(matrix).to(input.dtype), memory_format_of(input)
+            if axes > 0 and layout == torch.contiguous_format:
+                y = (matrix @ centred.flatten(2).unflatten(1, blocks)).view(input.shape)
+            else:
+                rows = centred.movedim(1, -1).unflatten(-1, blocks)
+                y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2).movedim(-1, 1)
+            if self.bias is not None:
+                y = y + self.bias.to(input.dtype).view(per_channel)
+            return y.contiguous(memory_format=layout)
+
+    @torch.no_grad()
+    def fold(self, spatial_dims: int = 2) -> nn.Module:
+        """Return a grouped convolution of kernel size 1 that equals this layer in eval."""
+        if spatial_dims not in (1, 2, 3):
+            raise ValueError(f'spatial_dims must be 1, 2 or 3, got {spatial_dims!r}.')
+        mean, matrix = self._running(torch.float64)
+        matrix, channels = self._scaled(matrix), self.num_features
+        bias = (0 if self.bias is None else self.bias) - (matrix @ mean).flatten()
+        kind = getattr(nn, f'Conv{spatial_dims}d')
+        plain = kind(channels, channels, 1, groups=self.num_groups, device='meta')
+        dtype = self.running_mean.dtype
+        return _with_weights(plain, matrix.reshape(plain.weight.shape).to(dtype), bias.to(dtype))
+
+    def extra_repr(self) -> str:
+        return f'{self.num_features}, eps={self.eps}, block={self.block}, n_iter={self.n_iter}'

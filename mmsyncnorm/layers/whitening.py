@@ -1,0 +1,115 @@
+"""What the two whitening layers share: their buffers, and how the statistics are pooled."""
+
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ..compat import is_replaying
+from ..core.checks import check_channels, check_device, check_input, check_size, number
+from ..exchange.groups import Group
+from ..exchange.ranks import DifferentiableSum
+from ..exchange.replicas import Replicated, add_on_each_device
+from ..whitening import statistics, working_type
+from ..whitening.sampling import Sampling
+from .base import Synchronised
+
+MOST_BLOCK_SIZE = 8192  # A covariance takes its square in memory, and its cube in time.
+
+
+def positive_int(name: str, value: int) -> int:
+    if not isinstance(value, int) or value < 1:
+        raise ValueError(f'{name} must be a whole number of at least 1, got {value!r}.')
+    return value
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+class Whitening(Synchronised, Replicated):
+    running_mean: Tensor
+    running_cov_isqrt: Tensor
+
+    def _set_up(
+        self,
+        matrix_shape: tuple[int, ...],
+        eps: float,
+        n_iter: int,
+        momentum: float,
+        sampling_stride: int,
+        process_group: Group,
+    ) -> None:
+        if number('eps', eps) <= 0:
+            raise ValueError(f'eps must be positive, got {eps}.')
+        if not 0 <= number('momentum', momentum) <= 1:
+            raise ValueError(f'momentum must be between 0 and 1, got {momentum}.')
+        if positive_int('n_iter', n_iter) > 20:
+            warnings.warn(f'n_iter={n_iter} can diverge to NaN. Use 20 or fewer.', stacklevel=3)
+        size = matrix_shape[-1]
+        if size > MOST_BLOCK_SIZE:
+            raise ValueError(
+                f'A block has {size} entries and the limit is {MOST_BLOCK_SIZE}. Use a smaller '
+                'block or kernel, or more groups.'
+            )
+        self.eps, self.n_iter, self.momentum = eps, n_iter, momentum
+        self.sampling_stride = positive_int('sampling_stride', sampling_stride)
+        self.process_group = process_group
+        self.register_buffer('running_mean', torch.zeros(matrix_shape[:-1]).flatten())
+        self.register_buffer('running_cov_isqrt', torch.eye(size).expand(matrix_shape).clone())
+
+    def _check(self, x: Tensor, channels: int) -> None:
+        check_input(x)
+        check_channels(x, channels)
+        check_size(x.numel(), channels)
+        check_device('the layer', self.running_mean, x)
+        if self.running_mean.dtype not in (torch.float32, x.dtype):
+            raise TypeError(
+                f'The input is {x.dtype} and the layer is {self.running_mean.dtype}. Keep the '
+                "layer in float32, or in the input's type."
+            )
+
+    def _running(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """Copies, since backward may need them after the next step has moved the buffers."""
+        size = self.running_cov_isqrt.size(-1)
+        mean = self.running_mean.to(dtype, copy=True).view(-1, size, 1)
+        return mean, self.running_cov_isqrt.to(dtype, copy=True).reshape(-1, size, size)
+
+    def _measure(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+        """Return the mean ``[populations, size, 1]`` and the matrix, and move the buffers."""
+        dtype, peers = working_type(x), self.peers
+        assert peers is not None
+
+        def offer() -> tuple[Tensor, int]:
+            return statistics.Moments.apply(x, sampling, dtype), sampling.count(x)
+
+        def combine(offers: list[tuple[Tensor, int]], moves: bool) -> list[tuple[Tensor, Tensor]]:
+            messages = [message for message, _ in offers]
+            total, link = add_on_each_device(messages)[0], peers.link()
+            if link is not None:
+                total = DifferentiableSum.apply(total, link, 'forward', self.weight)
+            elif sum(count for _, count in offers) == 1:
+                raise ValueError(
+                    f'Expected more than 1 sampled patch when training, got input size {x.shape}. '
+                    'Use a larger batch, a smaller sampling_stride, several ranks or eval mode.'
+                )
+            mean, matrix = statistics.Whiten.apply(total, sampling, self.eps, self.n_iter, dtype)
+            if moves and not is_replaying():
+                real = self if self.original is None else self.original[0]
+                real._move_buffers(mean, matrix, total[-1] > 1)
+            return [(mean.to(m.device), matrix.to(m.device)) for m in messages]
+
+        if self.seat is None:
+            return combine([offer()], True)[0]
+        return self.seat.meet(offer, combine, x)
+
+    def _move_buffers(self, mean: Tensor, matrix: Tensor, is_usable: Tensor) -> None:
+        buffers = self.running_mean, self.running_cov_isqrt
+        moved = [
+            old.to(new.dtype).lerp(new.detach().reshape(old.shape), self.momentum).to(old.dtype)
+            for old, new in zip(buffers, (mean, matrix))
+        ]
+        is_usable = is_usable & sum(new.sum(dtype=torch.float64) for new in moved).isfinite()  # type: ignore[union-attr]
+        for old, new in zip(buffers, moved):
+            old.copy_(torch.where(is_usable, new, old))

@@ -1,0 +1,77 @@
+"""The truncated Newton-Schulz iteration for Y^(-1/2), and its derivative.
+
+From Z = I, each step is T = (3I - Y) / 2, Y <- T T Y, Z <- Z T. So Z is a polynomial of the
+symmetric Y. Its derivative is then self-adjoint: backward is the derivative in the direction of
+the symmetrised gradient, which takes fewer products than autograd's.
+"""
+
+import torch
+from torch import Tensor
+
+
+def _three_minus_half(y: Tensor) -> Tensor:
+    t = y * -0.5
+    t.diagonal(dim1=1, dim2=2).add_(1.5)
+    return t
+
+
+class ByProducts:
+    """The iteration as written. It is differentiable, and reads nothing on the host."""
+
+    @staticmethod
+    def forward(y: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
+        z = t = _three_minus_half(y)
+        saved = []
+        for _ in range(steps - 1):
+            square = t @ t
+            saved += [y, square, z]
+            y = square @ y
+            t = _three_minus_half(y)
+            z = z @ t
+        return z, [*saved, y]
+
+    @staticmethod
+    def derivative(saved: list[Tensor], steps: int, dy: Tensor) -> Tensor:
+        dz, t = dy * -0.5, _three_minus_half(saved[0])
+        for step in range(steps - 1):
+            y, square, z, next_y = saved[3 * step : 3 * step + 4]
+            product = t @ dy
+            dy = (square @ dy).baddbmm_(product + product.mT, y, alpha=-0.5)
+            t = _three_minus_half(next_y)
+            dz = (dz @ t).baddbmm_(z, dy, alpha=-0.5)
+        return dz
+
+
+class ByEigenvalues:
+    """The same polynomial, applied to each eigenvalue: 5 matrix products in all, not 7 a step."""
+
+    @staticmethod
+    def forward(y: Tensor, steps: int) -> tuple[Tensor, list[Tensor]]:
+        finite = y.diagonal(dim1=1, dim2=2).sum(1, keepdim=True).isfinite()
+        values, vectors = torch.linalg.eigh(y.nan_to_num(0, 0, 0))  # It raises on NaN.
+        y = values = torch.where(finite, values, torch.nan)
+        z = torch.ones_like(y)
+        for _ in range(steps):
+            t = 1.5 - 0.5 * y
+            y, z = t * t * y, z * t
+        return (vectors * z[:, None]) @ vectors.mT, [values, vectors]
+
+    @staticmethod
+    def derivative(saved: list[Tensor], steps: int, dy: Tensor) -> Tensor:
+        # The Daleckii-Krein formula. Its divided differences follow the product rule through the
+        # iteration, so equal eigenvalues need no division.
+        y, vectors = saved
+        z, slope_y, slope_z = torch.ones_like(y), torch.ones_like(dy), torch.zeros_like(dy)
+        for _ in range(steps):
+            t = 1.5 - 0.5 * y
+            slope_z.mul_(t[:, None]).addcmul_(slope_y, z[:, :, None], value=-0.5)
+            left = torch.stack([t * t, t, torch.ones_like(t)], 2)
+            right = torch.stack([torch.ones_like(t), -0.5 * y, -0.5 * t * y], 1)
+            slope_y.mul_(left @ right)
+            y, z = t * t * y, z * t
+        return vectors @ (vectors.mT @ dy @ vectors).mul_(slope_z) @ vectors.mT
+
+
+def method_for(y: Tensor) -> type[ByProducts] | type[ByEigenvalues]:
+    """On a GPU the eigensolver waits for the host, and on small matrices it is no faster."""
+    return ByEigenvalues if y.is_cpu and y.size(1) >= 256 else ByProducts

@@ -1,6 +1,9 @@
 """Exact, fast and memory-saving normalisation layers. Importing registers them with mmengine."""
 
 from . import functional
+from .conversion import convert, revert
+from .fusion import fuse
+from .hooks import FuseNormHook
 from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
 from .layers.deconv import SyncND, SyncNDConv2d
@@ -16,6 +19,7 @@ from .version import __version__
 
 __all__ = [
     'EncodingSyncBatchNorm',
+    'FuseNormHook',
     'FusedInstanceNorm1d',
     'FusedInstanceNorm2d',
     'FusedInstanceNorm3d',
@@ -28,7 +32,10 @@ __all__ = [
     'SyncND',
     'SyncNDConv2d',
     '__version__',
+    'convert',
     'functional',
+    'fuse',
+    'revert',
 ]
 
 _register_layers()

@@ -35,3 +35,9 @@ def is_replaying() -> bool:
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on the tensor goes into a CUDA graph, where the host may read nothing."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:
+    """Return the pack and unpack hooks in force. An older torch does not tell."""
+    query = getattr(torch._C._autograd, '_top_saved_tensors_default_hooks', None)
+    return None if query is None else query(False)

@@ -1,5 +1,7 @@
 """The names that configs use, in mmengine's root registry, which every scope falls back to."""
 
+from typing import Any
+
 from mmengine.registry import MODELS
 
 from .layers.abn import InPlaceABN, InPlaceABNSync
@@ -27,3 +29,13 @@ LAYERS: dict[str, type] = {
 def register_layers() -> None:
     for name, layer in LAYERS.items():
         MODELS.register_module(name, force=True, module=layer)
+
+    # mmdet3d registers two of these names when it is imported, and raises if they are taken.
+    register = MODELS._register_module
+
+    def register_unless_mmdet3d(module: Any, module_name: Any = None, force: bool = False) -> None:
+        is_ours = isinstance(module_name, str) and module_name in LAYERS
+        if not (is_ours and getattr(module, '__module__', '').startswith('mmdet3d.')):
+            register(module, module_name, force)
+
+    MODELS._register_module = register_unless_mmdet3d

@@ -2,10 +2,12 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,3 +31,9 @@ def run(*command, cwd=ROOT, **variables):
 
 def logged(name, output):
     return [float(value) for value in re.findall(rf'\b{name}: +([-\w.]+)', output)]
+
+
+def tool(name, *arguments):
+    """Run a tool in this process, which saves importing torch again."""
+    with mock.patch.object(sys, 'argv', [name, *map(str, arguments)]):
+        runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')

@@ -1,7 +1,6 @@
 """Training, testing and benchmarking through the tools, on the real Runner."""
 
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from commands import ROOT, environment, logged, run
+from commands import ROOT, environment, logged, run, tool
 from mmengine.logging import MMLogger
 
 import mmsyncnorm.__main__ as self_check
@@ -19,12 +18,6 @@ from mmsyncnorm.launch.checkpoints import read_checkpoint
 from mmsyncnorm.ops.native import NativePasses
 
 DIGITS = ROOT / 'configs/digits/naive_sync_bn.py'
-
-
-def tool(name, *arguments):
-    """Run a tool in this process, which saves importing torch again."""
-    with mock.patch.object(sys, 'argv', [name, *map(str, arguments)]):
-        runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')
 
 
 def train(config, folder, steps, *options, settings=()):

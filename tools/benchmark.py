@@ -15,6 +15,7 @@ SUITES = {
     'inplace': layers.inplace,
     'stack': models.stacks,
     'whitening': whitening.layers,
+    'resnet': models.resnets,
     'host': layers.host,
     'sync': sync.sync,
 }

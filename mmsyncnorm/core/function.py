@@ -11,7 +11,7 @@ from ..exchange.ranks import Link
 from ..ops import Options, Passes, Saved, State
 from ..ops.options import LEAKY_RELU, GradientTypes
 from . import inversion as inverting
-from . import second_order, steps
+from . import recompute, second_order, steps
 from .inversion import Inversion
 
 
@@ -28,19 +28,23 @@ class Job(NamedTuple):
     def with_inversion(self, inversion: Inversion | None, x: Tensor) -> 'Job':
         tensors = x, self.state.weight, self.state.bias
         needs_backward = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        if inversion is None or not needs_backward or not inverting.is_possible(self.options):
+        # Recomputation saves as much, and is exact for any weight.
+        is_wanted = inversion is not None and needs_backward and recompute.current() is None
+        if not is_wanted or not inverting.is_possible(self.options):
             return self
         return Job(*self[:4], inversion, inverting.Handle.apply(x) if x.requires_grad else None)
 
-    def pack(self, x: Tensor, y: Tensor, table: Tensor, has_residual: bool) -> tuple:
+    def pack(self, x: Tensor, y: Tensor, table: Tensor, residual: Tensor | None) -> tuple:
         """Return the four tensors to save. The weight is there for autograd's version check."""
         kept = None if self.inversion is None else self.inversion.keep(y, table)
         if kept is not None:
             # The table's shape tells which tensor this is, even after a checkpoint's replay.
             return kept, table[None], None, self.state.weight
-        if has_residual and self.options.activation == LEAKY_RELU:
+        scope = recompute.current()
+        is_dropped = scope and scope.offer(y, self.passes, self.options, table, x, residual)
+        if residual is not None and self.options.activation == LEAKY_RELU and not is_dropped:
             y = (lazy_clone or torch.clone)(y)  # torch's own lets the model overwrite its output.
-        return x, table, y if has_residual else None, self.state.weight
+        return x, table, None if residual is None else y, self.state.weight
 
     def unpack(self, tensors: Sequence[Tensor]) -> Saved:
         values, table, output, _ = tensors
@@ -77,7 +81,7 @@ class Normalization(torch.autograd.Function):
     ) -> Tensor:
         passes, options, state, link, inversion, _ = ctx.job = job
         y, table = steps.forward(passes, options, x, state, link, residual, inversion is not None)
-        ctx.save_for_backward(*job.pack(x, y, table, residual is not None))
+        ctx.save_for_backward(*job.pack(x, y, table, residual))
         return y
 
     @staticmethod

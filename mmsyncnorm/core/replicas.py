@@ -43,7 +43,7 @@ class JointNormalization(torch.autograd.Function):
             invertible = job.inversion is not None
             y, table = job.passes.normalize(job.options, x, total, job.state, None, invertible)
             outputs.append(y)
-            saved += job.pack(x, y, table, has_residual=False)
+            saved += job.pack(x, y, table, None)
         ctx.save_for_backward(*saved)
         return tuple(outputs)
 

@@ -15,6 +15,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner, find_latest_checkpoint
 
+from ..audit import DroppedActivationError, audit
 from ..log import logger
 from ..ops.backends import backend_for
 from . import UsageError
@@ -78,6 +79,7 @@ def build_runner(config: Config, launcher: str | None) -> Any:
     if config.launcher != 'none' and get_device() == 'cpu':
         _start_cpu_ranks(config)
     runner = RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
+    audit(runner)
     device = torch.empty(0, device=get_device()).device
     runner.logger.info(f'mmsyncnorm runs on {device} with: {backend_for(device).name}')
     return runner
@@ -88,7 +90,7 @@ def as_a_command() -> Iterator[None]:
     try:
         with mmengine_objects_allowed():
             yield
-    except UsageError as error:
+    except (UsageError, DroppedActivationError) as error:
         sys.exit(f'error: {error}')
     if dist.is_initialized():
         dist.barrier()

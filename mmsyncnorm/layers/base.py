@@ -1,9 +1,11 @@
 """What the batch and instance layers share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
@@ -38,6 +40,7 @@ class ActivatedNorm(_NormBase):
     """A torch norm layer with a fused activation."""
 
     input_ranks: tuple[int, ...] = (2, 3, 4, 5)
+    defer: Callable[['ActivatedNorm', Tensor], Any] | None = None  # Set by fuse().
 
     def _configure(self, activation: str, activation_param: float | None, bias: bool) -> None:
         self.activation = activation_name(activation)
@@ -67,6 +70,10 @@ class ActivatedNorm(_NormBase):
             )
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy):  # One opaque step, which no fx pass can fold as a plain norm.
+            return input.tracer.create_proxy('call_method', 'forward', (self, input), {})
+        if self.defer is not None:
+            return self.defer(self, input)
         return self.normalize(input, self.activation, self.activation_param)
 
     def normalize(

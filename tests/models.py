@@ -1,0 +1,44 @@
+"""Comparing whole models."""
+
+import copy
+from unittest import mock
+
+import torch
+from truth import error
+
+from mmsyncnorm import convert, core, fuse
+from mmsyncnorm.ops.options import ACTIVATIONS
+
+
+def fused_copy(model, recompute=True, norm='naiveSyncBN2d'):
+    return fuse(convert(copy.deepcopy(model), {'type': norm}), recompute)
+
+
+def fused_calls(model, *inputs):
+    """Return what each call of the core did besides normalising."""
+    with mock.patch.object(core, 'normalize', wraps=core.normalize) as spy:
+        model(*inputs)
+    calls = [(call.args[2].activation, call.args[4] is not None) for call in spy.call_args_list]
+    return ['add ' * adds + ACTIVATIONS[activation] for activation, adds in calls if activation]
+
+
+def flat(tensors):
+    return torch.cat([tensor.flatten().double() for tensor in tensors])
+
+
+def assert_same_training(ours, stock, x, compare_buffers=True):
+    """One step of each gives the same output, gradients and buffers."""
+    found = []
+    for model in (ours, stock):
+        model.zero_grad()
+        y = model(x)
+        y = flat(y) if isinstance(y, tuple) else y
+        y.sin().sum().backward()
+        gradients = [
+            parameter.grad for parameter in model.parameters() if parameter.grad is not None
+        ]
+        found.append([y, flat(gradients), flat([x, *model.buffers()])])
+    if not compare_buffers:
+        ours.load_state_dict(stock.state_dict())
+    for actual, expected in list(zip(*found))[: 2 + compare_buffers]:
+        assert error(actual, expected) < 1e-4

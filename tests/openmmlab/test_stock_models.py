@@ -1,0 +1,188 @@
+"""Real mmseg and mmdet models, with only norm_cfg and a hook changed."""
+
+import copy
+import math
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from commands import logged, run
+from mmengine import Config, DefaultScope
+from mmengine.logging import MMLogger
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import MODELS
+from mmengine.runner import Runner
+from models import assert_same_training, flat, fused_calls
+from torch.nn.modules.batchnorm import _BatchNorm
+from truth import error, randomised
+
+from mmsyncnorm import fuse
+from mmsyncnorm.audit import activated_before_an_add
+from mmsyncnorm.launch.checkpoints import mmengine_objects_allowed
+
+PACKAGES = ['mmseg', 'mmdet']
+METRICS = {'mmseg': 'mIoU', 'mmdet': 'coco/bbox_mAP'}
+NORMS = [{'type': 'naiveSyncBN2d'}, {'type': 'inplaceABNSync', 'activation': 'identity'}]
+
+
+def build(package, config):
+    with DefaultScope.overwrite_default_scope(package):
+        return MODELS.build(copy.deepcopy(config))
+
+
+def with_norm(config, norm_cfg):
+    config = copy.deepcopy(config)
+    for part in config.values():
+        if isinstance(part, dict) and 'norm_cfg' in part:
+            part['norm_cfg'] = norm_cfg
+    return config
+
+
+@pytest.mark.parametrize('package', PACKAGES)
+def test_our_launcher_trains_validates_and_resumes_on_two_ranks(package, small_config):
+    config = small_config(package, 'inplace')
+    ema = 'custom_hooks=[{"type":"FuseNormHook"},{"type":"EMAHook"}]'
+    config.write_text(f'{config.read_text()}{ema}\n')
+    first = run('tools/dist_train.sh', config, 2)
+    assert 'fused backbone.layer2.0.bn2 + add + relu' in first and logged(METRICS[package], first)
+    (halfway,) = [*config.parent.glob('iter_2.pth'), *config.parent.glob('epoch_1.pth')]
+    second = run('tools/dist_train.sh', config, 2, '--resume', halfway)
+    assert 'iter: 2' in second and len(logged('loss', first)) == 4
+    assert len(logged('loss', second)) == 2 and all(map(math.isfinite, logged('loss', second)))
+
+
+def plain_runner(rank, path, changes):
+    os.environ['LOCAL_RANK'] = str(rank)
+    config = Config.fromfile(path)
+    config.merge_from_dict(changes)
+    config.launcher = 'pytorch'
+    wrapper = {'type': 'MMDistributedDataParallel', 'device_ids': None, 'broadcast_buffers': False}
+    config.model_wrapper_cfg = wrapper
+    MMLogger._instance_dict.clear()
+    runner = Runner.from_cfg(config)
+    with mmengine_objects_allowed():
+        model = runner.train().module
+    log = Path(runner.logger.log_file).read_text() if rank == 0 else ''
+    return log, model.state_dict()
+
+
+@pytest.mark.parametrize('variant', ['sync', 'inplace', 'whitening'])
+@pytest.mark.parametrize('package', PACKAGES)
+def test_a_plain_runner_trains_each_variant(ranks, package, variant, small_config):
+    changes = {'model.backbone.with_cp': variant == 'sync'}
+    (log, state), (_, other) = ranks(2).run(plain_runner, small_config(package, variant), changes)
+    assert len(logged('loss', log)) == 4 and logged(METRICS[package], log)
+    assert flat(state.values()).isfinite().all()
+    torch.testing.assert_close(state, other, rtol=0, atol=0)
+    assert state['backbone.layer3.0.bn1.num_batches_tracked'] == 4  # Checkpointing counts once.
+    assert any('running_cov_isqrt' in key for key in state) == (variant == 'whitening')
+
+
+def logits_and_gradients(model, x):
+    outputs = model(x, mode='tensor')
+    outputs = [outputs] if isinstance(outputs, torch.Tensor) else [*outputs[0], *outputs[1]]
+    logits = torch.cat([output.flatten(1) for output in outputs], 1)
+    logits.sin().sum().backward()
+    return logits.detach(), flat(p.grad for p in model.parameters() if p.grad is not None)
+
+
+def on_a_rank(rank, package, config, state, xs, fuses):
+    model = build(package, config).to(xs[0].dtype).train()
+    model.load_state_dict(state, strict=True)
+    return logits_and_gradients(fuse(model) if fuses else model, xs[rank])
+
+
+# In float32 a few values fall on the other side of a ReLU's kink, for any implementation.
+@pytest.mark.parametrize(
+    'dtype, limits', [(torch.float64, (1e-9, 1e-8)), (torch.float32, (1e-4, 2e-2))]
+)
+@pytest.mark.parametrize('fuses', [False, True])
+@pytest.mark.parametrize('package', PACKAGES)
+def test_ranks_equal_batch_norm_on_the_joined_batch(
+    ranks, package, fuses, dtype, limits, small_config
+):
+    config, x = Config.fromfile(small_config(package, 'sync')).model, torch.randn(6, 3, 64, 64)
+    stock = randomised(build(package, with_norm(config, {'type': 'BN'}))).double().train()
+    arguments = package, config, stock.state_dict(), x.to(dtype).split([1, 5]), fuses
+    logits, gradients = zip(*ranks(2).run(on_a_rank, *arguments))
+    expected = logits_and_gradients(stock, x.double())
+    assert error(torch.cat(logits), expected[0]) < limits[0]
+    assert error(sum(gradients), expected[1]) < limits[1]
+
+
+@pytest.mark.parametrize(
+    'norm_cfg', [*NORMS, {'type': 'encodingSyncBN'}], ids=lambda cfg: cfg['type']
+)
+@pytest.mark.parametrize('package', PACKAGES)
+def test_backbone_options_and_weight_decay(package, norm_cfg):
+    config = {'type': 'ResNet', 'depth': 50, 'base_channels': 4, 'stem_channels': 4}
+    config.update(norm_eval=True, frozen_stages=1)
+    stock, ours = (
+        build(package, {**config, 'norm_cfg': cfg}) for cfg in ({'type': 'BN'}, norm_cfg)
+    )
+    ours.init_weights()
+    assert not ours.layer2[0].norm3.weight.any() and ours.layer2[0].norm2.weight.all()
+    stock.load_state_dict(ours.state_dict(), strict=True)
+    stock.train(), ours.train()
+    norms = [layer for layer in ours.modules() if isinstance(layer, _BatchNorm)]
+    assert len(norms) == 53 and not any(layer.training for layer in norms)
+    assert not ours.layer1[0].norm1.weight.requires_grad
+
+    x = torch.randn(2, 3, 64, 64)
+    assert_same_training(ours, stock, x)
+    assert len(fused_calls(fuse(ours), x)) == 49
+    assert_same_training(ours, stock, x)
+
+    optimizer = {'type': 'SGD', 'lr': 0.1, 'weight_decay': 0.5}
+    wrapper = {'optimizer': optimizer, 'paramwise_cfg': {'norm_decay_mult': 0}}
+    for group in build_optim_wrapper(ours, wrapper).optimizer.param_groups:
+        (parameter,) = group['params']
+        assert not parameter.requires_grad or (group['weight_decay'] == 0) == (parameter.dim() == 1)
+
+
+@pytest.mark.parametrize('with_cp', [False, True])
+@pytest.mark.parametrize('package', PACKAGES)
+def test_a_bare_in_place_layer_has_right_gradients_and_is_named(package, with_cp):
+    config = {'type': 'ResNet', 'depth': 18, 'base_channels': 8, 'stem_channels': 8}
+    config.update(norm_eval=False, with_cp=with_cp, norm_cfg={'type': 'inplaceABNSync'})
+    ours = randomised(build(package, config))
+    stock = build(package, {**config, 'norm_cfg': {'type': 'BN'}})
+    stock.load_state_dict(ours.state_dict())
+    for layer in stock.modules():
+        if isinstance(layer, _BatchNorm):
+            layer.register_forward_hook(lambda _, __, y: torch.nn.functional.leaky_relu(y))
+    assert_same_training(ours, stock, torch.randn(4, 3, 64, 64), compare_buffers=not with_cp)
+    named = activated_before_an_add(ours)
+    assert len(named) == 11 and {'layer1.0.bn2', 'layer2.0.downsample.1'} <= set(named)
+
+
+def test_the_launcher_warns_of_the_default_activation_and_refuses_sync_bn(small_config):
+    config = small_config('mmseg', 'sync')
+    options = '--cfg-options', 'model.backbone.norm_cfg.type=inplaceABNSync', 'custom_hooks=None'
+    output = run(
+        sys.executable, 'tools/train.py', config, *options, 'train_dataloader.batch_size=2'
+    )
+    assert 'ruins pretrained weights: backbone.layer1.0.bn2' in output
+    with pytest.raises(AssertionError, match='error: sync_bn would drop'):
+        run(sys.executable, 'tools/train.py', config, *options, 'sync_bn=torch')
+
+
+# mmdet3d's other modules need a dozen more packages. This is the one that registers our names.
+MMDET3D = """
+import importlib.util, pathlib
+path = pathlib.Path(importlib.util.find_spec('mmdet3d').origin).parent / 'models/layers/norm.py'
+spec = importlib.util.spec_from_file_location('mmdet3d.models.layers.norm', path)
+spec.loader.exec_module(importlib.util.module_from_spec(spec))
+"""
+BUILD = """
+from mmcv.cnn import build_norm_layer
+print(*(type(build_norm_layer(dict(type=f'naiveSyncBN{n}d'), 4)[1]).__module__ for n in (1, 2)))
+"""
+
+
+@pytest.mark.parametrize('order', [1, -1])
+def test_mmdet3d_before_or_after_us(order):
+    output = run(sys.executable, '-c', ''.join([MMDET3D, 'import mmsyncnorm\n'][::order]) + BUILD)
+    assert output.split()[-2:] == ['mmsyncnorm.layers.batch_norm'] * 2

@@ -1,0 +1,303 @@
+"""fuse() changes neither results nor keys nor hooks, and leaves alone what it cannot prove."""
+
+import copy
+import gc
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from benchmarks.measure import allocated
+from benchmarks.resnet import Block, resnet
+from mmcv.cnn import ConvModule
+from models import assert_same_training, fused_calls, fused_copy
+from replicas import data_parallel
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
+from truth import error, randomised
+
+from mmsyncnorm import FusedInstanceNorm2d, convert, fuse, revert
+from mmsyncnorm.core import recompute
+from mmsyncnorm.ops.native import NativePasses
+
+
+class Custom(nn.Module):
+    def __init__(self, flow):
+        super().__init__()
+        self.conv, self.other_conv = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
+        self.bn, self.other_bn = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
+        self.relu, self.skip = nn.ReLU(inplace=True), nn.Identity()
+        self.branch = nn.Sequential(ConvModule(4, 4, 1, norm_cfg={'type': 'BN'}, act_cfg=None))
+        self.flow, self.flag, self.calls = flow, False, []
+
+    def forward(self, x):
+        self.calls.append(1)
+        return self.other_conv(FLOWS[self.flow][0](self, self.conv(x), x * 1))
+
+
+def add_in_place(m, h, x):
+    out = m.bn(h)
+    out += m.other_bn(x)
+    return m.relu(out)
+
+
+def add_into_the_shortcut(m, h, x):
+    x += m.bn(h)
+    return m.relu(x)
+
+
+def keep_the_output(m, h, x):
+    m.kept = m.bn(h)
+    return F.relu(m.kept) + 0
+
+
+def overwrite_the_residual_later(m, h, x):
+    y = F.relu(m.bn(h) + x)
+    return m.conv(y) + x.mul_(2)
+
+
+def norm_without_gradients(m, h, x):
+    with torch.no_grad():
+        out = m.bn(h)
+    return F.relu(out + x)
+
+
+def activate_as_a_statement(m, h, x):
+    out = m.bn(h)
+    out.relu_()
+    return out
+
+
+# What the block does, and the fused kernels that it must run.
+FLOWS = {
+    'module': (lambda m, h, x: m.relu(m.bn(h)), ['relu']),
+    'function': (lambda m, h, x: F.leaky_relu(m.bn(h), 0.2), ['leaky_relu']),
+    'method': (lambda m, h, x: m.bn(h).relu_(), ['relu']),
+    'elu': (lambda m, h, x: F.elu(m.skip(m.bn(h)), alpha=0.5), ['elu']),
+    'twice': (lambda m, h, x: torch.relu(m.bn(h)) * F.elu(m.bn(x)), ['relu', 'elu']),
+    'add': (lambda m, h, x: m.relu(m.bn(h) + x), ['add relu']),
+    'add on the right': (lambda m, h, x: torch.relu_(x + m.bn(h)), ['add relu']),
+    'add its input': (lambda m, h, x: F.elu(torch.add(m.bn(h), h), inplace=True), ['add elu']),
+    'add in place': (add_in_place, ['add relu']),
+    'add a submodule': (lambda m, h, x: m.relu(m.branch(h) + x), ['add relu']),
+    'leaky output overwritten': (
+        lambda m, h, x: F.leaky_relu(m.bn(h).add(x)).mul_(2),
+        ['add leaky_relu'],
+    ),
+    'residual overwritten later': (overwrite_the_residual_later, ['add relu']),
+    'steered by the mode': (lambda m, h, x: m.relu(m.bn(h)) if m.training else m.bn(h), ['relu']),
+    'unfused output overwritten': (lambda m, h, x: m.bn(h).mul_(x.detach()), []),
+    'broadcast add': (lambda m, h, x: m.relu(m.bn(h) + x.mean(1, keepdim=True)), []),
+    'scaled add': (lambda m, h, x: m.relu(torch.add(m.bn(h), x, alpha=2)), []),
+    'add a number': (lambda m, h, x: m.relu(m.bn(h) + 1), []),
+    'add itself': (lambda m, h, x: m.relu((out := m.bn(h)) + out), []),
+    'add into the shortcut': (add_into_the_shortcut, []),
+    'negative slope after an add': (lambda m, h, x: F.leaky_relu(m.bn(h) + x, -1.0), []),
+    'used twice': (lambda m, h, x: F.relu(out := m.bn(h)) * out, []),
+    'once without activation': (lambda m, h, x: m.relu(m.bn(h)) * m.bn(x), []),
+    'kept on the module': (keep_the_output, []),
+    'statement': (activate_as_a_statement, []),
+    'no gradients': (norm_without_gradients, []),
+    'other activation': (lambda m, h, x: F.gelu(m.bn(h)), []),
+    'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, []),
+    'checkpointed': (
+        lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=False),
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize('recomputes', [True, False])
+@pytest.mark.parametrize('flow', FLOWS)
+def test_a_users_own_block(flow, recomputes):
+    model, x = randomised(Custom(flow)), torch.randn(3, 4, 5, 5)
+    fused = fused_copy(model, recomputes)
+    assert not fused.calls
+    assert fused_calls(copy.deepcopy(fused), x) == FLOWS[flow][1]
+    for training in (True, False):
+        assert_same_training(
+            fused.train(training), model.train(training), x, flow != 'checkpointed'
+        )
+    assert len(fused.calls) == 2 and type(getattr(fused, 'kept', x)) is torch.Tensor
+
+
+@pytest.mark.parametrize('norm', ['naiveSyncBN2d', 'inplaceABNSync', 'encodingSyncBN'])
+def test_a_resnet_on_every_back_end(device, norm):
+    model = randomised(resnet(18)[:7]).to(device)
+    fused, x = fused_copy(model, norm=norm), torch.randn(2, 3, 24, 24, device=device)
+    assert fused_calls(copy.deepcopy(fused), x) == ['relu'] + ['relu', 'add relu'] * 3
+    assert_same_training(fused, model, x)
+
+
+def test_conv_modules_in_any_order_and_with_their_flags():
+    cfg = {'norm_cfg': {'type': 'BN'}, 'act_cfg': {'type': 'LeakyReLU'}}
+    x = torch.randn(2, 4, 5, 5)
+    for order, expected in (('conv norm act', 1), ('norm act conv', 1), ('conv act norm', 0)):
+        model = randomised(ConvModule(4, 4, 1, order=tuple(order.split()), **cfg))
+        fused = fused_copy(model)
+        assert len(fused_calls(fused, x)) == expected
+        for flags in ({'activate': False}, {'norm': False}):
+            assert error(fused(x * 1, **flags), model(x * 1, **flags)) < 1e-5
+
+
+def test_instance_norm():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), nn.InstanceNorm2d(4, affine=True), nn.ELU())
+    fused, x = (
+        fused_copy(model.append(nn.Conv2d(4, 4, 1)), norm='fusedIN2d'),
+        torch.randn(2, 4, 5, 5),
+    )
+    assert type(fused[1]) is FusedInstanceNorm2d and fused_calls(fused, x) == ['elu']
+    assert_same_training(fused, model, x)
+
+
+def test_the_log_says_what_was_fused_and_why_the_rest_was_not():
+    flows = 'add in place', 'used twice', 'steered by data'
+    model = convert(nn.Sequential(*map(Custom, flows)), {'type': 'naiveSyncBN2d'})
+    with mock.patch('mmsyncnorm.fusion.print_log') as log:
+        fuse(model.append(nn.BatchNorm2d(4)))
+    for line in (
+        'fused 0.bn + add + relu',
+        'left 0.other_bn: it is the residual of an add',
+        'left 1.bn: its output is used 2 times',
+        'left 2.bn: Custom.forward cannot be followed without data',
+        'left 3: BatchNorm2d is not ours',
+    ):
+        assert line in log.call_args.args[0]
+
+
+@pytest.mark.parametrize('name', ['', 'bn', 'relu'])
+@pytest.mark.parametrize('before_fusing', [True, False])
+def test_hooks_see_what_they_saw(name, before_fusing):
+    model, x, seen = Custom('add in place'), torch.randn(3, 4, 5, 5), []
+
+    def watch(model):
+        module = model.get_submodule(name)
+        module.register_forward_pre_hook(lambda _, args: seen.append(args[0].clone()))
+        module.register_forward_hook(lambda _, args, out: seen.append(out.clone()))
+
+    fused = copy.deepcopy(model)
+    if before_fusing:
+        watch(fused)
+    fuse(convert(fused, {'type': 'naiveSyncBN2d'}))
+    if not before_fusing:
+        watch(fused)
+    watch(model)
+    model(x), fused(x)
+    assert len(seen) == 4
+    torch.testing.assert_close(seen[:2], seen[2:])
+
+
+def test_flags_and_submodules_may_change_afterwards(monkeypatch):
+    def steered(m, h, x):
+        return m.relu(out := m.bn(h)) * (out if m.flag else 1)
+
+    monkeypatch.setitem(FLOWS, 'steered', (steered, None))
+    model, x = randomised(Custom('steered')), torch.randn(3, 4, 5, 5)
+    fused = fused_copy(model)
+    for name, value in (('relu', nn.ELU()), ('flag', True), ('flag', False), ('relu', nn.SiLU())):
+        setattr(model, name, value), setattr(fused, name, value)
+        assert_same_training(fused, model, x)
+
+
+def test_a_branch_that_no_trace_saw_is_right_or_raises(monkeypatch):
+    model, x = randomised(Custom('module')), torch.randn(3, 4, 5, 5)
+    fused = fused_copy(model)
+    assert_same_training(fused, model, x)
+    monkeypatch.setitem(FLOWS, 'module', (lambda m, h, x: 2 * m.bn(h)[:, :, 1:].tanh(), None))
+    assert_same_training(fused, model, x)
+    monkeypatch.setitem(FLOWS, 'module', FLOWS['used twice'])
+    with pytest.raises(RuntimeError, match='used twice, which fuse'):
+        fused(x)
+
+
+def test_copies_parts_replicas_and_reverting():
+    model, x = randomised(resnet(18)[:6]), torch.randn(4, 3, 16, 16)
+    fused = fuse(fused_copy(model))  # Fusing again changes nothing.
+    assert list(fused.state_dict()) == list(model.state_dict())
+    for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert len(fused_calls(copy.deepcopy(other), x)) == 5
+        assert_same_training(other, copy.deepcopy(model), x)
+    assert error(fused[:2](x), model[:2](x)) < 1e-5
+    for y, shard in zip(data_parallel(copy.deepcopy(fused), x.split(2)), x.split(2)):
+        assert error(y, copy.deepcopy(model)(shard)) < 1e-5
+    with torch.inference_mode():
+        assert error(fused.eval()(x), model.eval()(x)) < 1e-5
+    assert list(map(type, revert(fused).modules())) == list(map(type, model.modules()))
+    assert_same_training(fused, model, x)
+
+
+@pytest.mark.parametrize('reentrant', [True, False])
+def test_checkpointed_blocks_second_derivatives_and_a_second_backward(reentrant):
+    model, x = randomised(resnet(18)[4:7]).double(), torch.randn(2, 64, 4, 4).double()
+
+    def gradients(model):
+        h = model[0](x.requires_grad_())
+        checkpoint(model[1], h, use_reentrant=reentrant).square().sum().backward()
+        (slope,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        for _ in range(2):
+            slope.square().sum().backward(retain_graph=True)
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    assert error(gradients(fused_copy(model)), gradients(model)) < 1e-9
+
+
+def test_overwriting_a_saved_tensor_is_still_an_error(monkeypatch):
+    monkeypatch.setitem(FLOWS, 'bad', (lambda m, h, x: m.relu(m.bn(h)) + h.mul_(2), None))
+    y = fused_copy(Custom('bad'))(torch.randn(3, 4, 5, 5))
+    with pytest.raises(RuntimeError, match='modified by an inplace operation'):
+        y.sum().backward()
+
+
+def test_a_long_chain_is_remade_once_and_nothing_outlives_its_graph():
+    blocks = 3 * recompute.LONGEST_CHAIN
+    model = nn.Sequential(
+        *(Block([(64, 64, 1, 1)] * 2, nn.Conv2d, nn.BatchNorm2d) for _ in range(blocks))
+    )
+    fused, x = fused_copy(model), torch.randn(2, 64, 3, 3)
+    with mock.patch.object(
+        NativePasses, 'repeat', autospec=True, side_effect=NativePasses.repeat
+    ) as spy:
+        fused(x).sum().backward()
+    assert 2 * blocks - 3 <= spy.call_count < 2 * blocks
+    inputs = []
+    fused[5].convs[0].register_forward_hook(
+        lambda *args: inputs.append(StorageWeakRef(args[2].untyped_storage()))
+    )
+    gc.disable()
+    try:
+        fused(x)
+        assert inputs[0].expired()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+def test_resnet50_peaks_35_percent_lower():
+    model, x = resnet(50), torch.randn(8, 3, 224, 224)
+    peaks = []
+    for each in (fused_copy(model), model):
+        for parameter in each.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+        peaks.append(allocated(lambda each=each: each(x).sum().backward(), x.device)[1])
+    assert peaks[0] <= 0.65 * peaks[1]
+
+
+def fused_on_a_rank(rank, model, xs):
+    model(xs[rank]).sin().sum().backward()
+    return model[0].weight.grad
+
+
+def test_ranks(ranks):
+    model, x = randomised(resnet(18)[:7]), torch.randn(3, 3, 24, 24)
+    found = ranks(2).run(fused_on_a_rank, fused_copy(model), x.split([1, 2]))
+    assert error(sum(found), fused_on_a_rank(0, model.double(), [x.double()])) < 1e-4
+
+
+def test_torchvision():
+    torchvision = pytest.importorskip('torchvision')
+    model, x = randomised(torchvision.models.resnet50()).eval(), torch.randn(2, 3, 64, 64)
+    fused = fused_copy(model)
+    assert fused_calls(fused, x) == ['relu'] + ['relu', 'relu', 'add relu'] * 16
+    assert_same_training(fused, model, x)

@@ -1,9 +1,12 @@
 """What differs between the supported versions of torch, and the private calls that we rely on."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+Function = TypeVar('Function', bound=Callable)
 
 # Dynamo knows these two by identity, so they must not be wrapped.
 is_compiling: Callable[[], bool] = getattr(torch.compiler, 'is_compiling', None) or (
@@ -41,3 +44,9 @@ def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:
     """Return the pack and unpack hooks in force. An older torch does not tell."""
     query = getattr(torch._C._autograd, '_top_saved_tensors_default_hooks', None)
     return None if query is None else query(False)
+
+
+def constant_when_compiling(function: Function) -> Function:
+    """What ``torch.compiler.assume_constant_result`` does, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

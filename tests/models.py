@@ -1,6 +1,7 @@
 """Comparing whole models."""
 
 import copy
+import inspect
 from unittest import mock
 
 import torch
@@ -23,7 +24,7 @@ def fused_calls(model, *inputs):
 
 
 def flat(tensors):
-    return torch.cat([tensor.flatten().double() for tensor in tensors])
+    return torch.cat([tensor.flatten().double() for tensor in tensors] or [torch.zeros(1)])
 
 
 def assert_same_training(ours, stock, x, compare_buffers=True):
@@ -31,14 +32,26 @@ def assert_same_training(ours, stock, x, compare_buffers=True):
     found = []
     for model in (ours, stock):
         model.zero_grad()
+        x = x.detach().requires_grad_(x.requires_grad)
         y = model(x)
         y = flat(y) if isinstance(y, tuple) else y
         y.sin().sum().backward()
         gradients = [
-            parameter.grad for parameter in model.parameters() if parameter.grad is not None
+            parameter.grad for parameter in (x, *model.parameters()) if parameter.grad is not None
         ]
         found.append([y, flat(gradients), flat([x, *model.buffers()])])
     if not compare_buffers:
         ours.load_state_dict(stock.state_dict())
     for actual, expected in list(zip(*found))[: 2 + compare_buffers]:
         assert error(actual, expected) < 1e-4
+
+
+def onnx_output(model, x, path):
+    import onnxruntime
+
+    options = (
+        {'dynamo': True} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
+    )
+    torch.onnx.export(model, (x,), str(path), **options)
+    session = onnxruntime.InferenceSession(path)
+    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])

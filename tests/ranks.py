@@ -54,9 +54,11 @@ class Ranks:
             pipe.send_bytes(pickle.dumps((function, arguments)))
         results = []
         for pipe in self.pipes:
-            if not pipe.poll(300):
+            failed = any(isinstance(result, RankError) for result in results)
+            if not pipe.poll(20 if failed else 300):
                 self.close()
-                raise TimeoutError('A rank hangs.')
+                traces = [getattr(result, 'trace', '') for result in results]
+                raise TimeoutError('\n'.join(['A rank hangs.', *traces]))
             try:
                 results.append(pickle.loads(pipe.recv_bytes()))
             except EOFError:

@@ -1,7 +1,6 @@
 """convert(), revert(), and the tools that mistake our layers for plain ones."""
 
 import copy
-import inspect
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,7 +9,7 @@ import torch
 from benchmarks.resnet import resnet
 from mmcv.cnn import ConvModule, fuse_conv_bn
 from mmengine.model import convert_sync_batchnorm, revert_sync_batchnorm
-from models import assert_same_training
+from models import assert_same_training, onnx_output
 from torch import nn
 from truth import error, randomised
 
@@ -90,17 +89,6 @@ def activated_model():
             ConvModule(4, 4, 3, conv_cfg={'type': 'SyncNDConv2d'}, norm_cfg={'type': 'SyncND'}),
         )
     )
-
-
-def onnx_output(model, x, path):
-    import onnxruntime
-
-    options = (
-        {'dynamo': True} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
-    )
-    torch.onnx.export(model, (x,), str(path), **options)
-    session = onnxruntime.InferenceSession(path)
-    return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
 
 
 def test_a_reverted_model_survives_the_tools_that_drop_activations(tmp_path):

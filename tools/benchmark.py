@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
-from benchmarks import layers, models, report, sync, whitening
+from benchmarks import layers, models, report, scaling, sync, whitening
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
 
@@ -16,6 +16,7 @@ SUITES = {
     'stack': models.stacks,
     'whitening': whitening.layers,
     'resnet': models.resnets,
+    'scaling': scaling.scaling,
     'host': layers.host,
     'sync': sync.sync,
 }

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..exchange.ranks import Peers
+from ..compat import is_compiling, is_exporting
+from ..exchange.ranks import Peers, is_distributed
+from ..log import warn_once
 from ..ops import Options, State
-from . import function, steps
+from . import function, library, standard, steps
 from .checks import check_input, check_state
 from .inversion import Inversion
 
@@ -20,6 +22,10 @@ def normalize(
 ) -> Tensor:
     """Return ``act(xhat * weight + bias [+ residual])``, with statistics pooled over ``peers``."""
     check_input(x)
+    if is_compiling():
+        return _compile(x, state, options, peers, residual)
+    if standard.is_transformed() or standard.is_symbolic(x):
+        return _trace(x, state, options, peers, residual)
     check_state(x, state, options)
     x, passes = steps.prepare(x, options)
     if residual is not None:
@@ -34,3 +40,32 @@ def normalize(
     if inversion is not None and residual is None:
         job = job.with_inversion(inversion, x)
     return function.apply(x, state.weight, state.bias, residual, job)
+
+
+_outside_the_graph = torch._disable_dynamo(normalize)
+
+
+def _compile(
+    x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
+) -> Tensor:
+    if not library.IS_AVAILABLE:
+        return _outside_the_graph(x, state, options, peers, residual)
+    check_state(x, state, options)
+    wants_standard = is_exporting() or torch._C._are_functorch_transforms_active()
+    if wants_standard and (peers is None or not is_distributed()):
+        return standard.normalize(x, state, options, residual)
+    return library.normalize(x, state, options, peers, residual)
+
+
+def _trace(
+    x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
+) -> Tensor:
+    if not torch.jit.is_tracing():  # There each comparison of sizes would warn.
+        check_state(x, state, options)
+    if x.is_meta or peers is None or peers.link() is None:
+        if not x.is_meta:
+            warn_once("torch.func, forward-mode autograd and tracers run torch's own norm kernels.")
+        return standard.normalize(x, state, options, residual)
+    if standard.is_transformed() or not library.IS_AVAILABLE:
+        raise standard.across_ranks_error()
+    return library.normalize(x, state, options, peers, residual)

@@ -26,7 +26,9 @@ def activation_name(activation: str) -> str:
 
 
 def number(name: str, value: float) -> float:
-    if isinstance(value, str) or not hasattr(value, '__float__'):
+    if not isinstance(value, (int, float)) and (
+        isinstance(value, str) or not hasattr(value, '__float__')
+    ):
         raise TypeError(f'{name} must be a number, got {value!r}.')
     if not -math.inf < value < math.inf:
         raise ValueError(f'{name} must be finite, got {value}.')

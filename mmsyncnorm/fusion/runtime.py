@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..compat import is_compiling
+from ..compat import constant_when_compiling, is_compiling
 from ..core import recompute
 from ..layers.base import ActivatedNorm
 from ..log import warn_once
@@ -110,6 +110,12 @@ class Fusion:
         return resolved(result)
 
 
+@constant_when_compiling
+def _report_compilation() -> bool:
+    warn_once('A compiled model ignores fuse(): its activations and adds are left to the compiler.')
+    return True
+
+
 def _blank(base: type) -> nn.Module:
     return object.__new__(fused_class(base))
 
@@ -121,7 +127,7 @@ def fused_class(base: Any) -> type:
     @wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         fusion = getattr(self, '_fusion', None)  # A slice of a Sequential has none.
-        if fusion is None or is_compiling() or torch.jit.is_tracing():
+        if fusion is None or (is_compiling() and _report_compilation()) or torch.jit.is_tracing():
             return base.forward(self, *args, **kwargs)
         return fusion.run(self, base.forward, args, kwargs)
 

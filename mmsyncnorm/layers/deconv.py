@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat import is_replaying
+from ..compat import is_compiling, is_replaying
 from ..core.checks import check_input
 from ..exchange.groups import Group
 from ..ops.passes import memory_format_of
 from ..whitening import working_type
 from ..whitening.sampling import Sampling
-from .whitening import Whitening, positive_int, without_autocast
+from .whitening import Whitening, is_in_a_graph, positive_int, without_autocast
 
 Pair = int | tuple[int, int]
 
@@ -114,8 +114,11 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
     def _statistics(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         if not self.training:
             return self._running(working_type(x))
-        call = self.counter + (not is_replaying())
-        if self.freeze and call % (10 * self.freeze_iter) > self.freeze_iter:
+        call = self.counter + int(is_compiling() or not is_replaying())
+        is_frozen = call % (10 * self.freeze_iter) > self.freeze_iter if self.freeze else None
+        if is_in_a_graph(x):
+            statistics = self._measure_in_a_graph(x, sampling, is_frozen)
+        elif is_frozen:
             statistics = self._running(working_type(x))
         else:
             statistics = self._measure(x, sampling)

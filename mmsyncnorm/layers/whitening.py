@@ -6,13 +6,17 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from ..compat import is_replaying
+from ..compat import is_compiling, is_exporting, is_replaying
+from ..core import standard
 from ..core.checks import check_channels, check_device, check_input, check_size, number
+from ..core.library import IS_AVAILABLE
 from ..exchange.groups import Group
-from ..exchange.ranks import DifferentiableSum
+from ..exchange.ranks import DifferentiableSum, is_distributed
 from ..exchange.replicas import Replicated, add_on_each_device
-from ..whitening import statistics, working_type
+from ..whitening import library, statistics, working_type
+from ..whitening.functions import Moments, Whiten
 from ..whitening.sampling import Sampling
+from ..whitening.statistics import Settings
 from .base import Synchronised
 
 MOST_BLOCK_SIZE = 8192  # A covariance takes its square in memory, and its cube in time.
@@ -26,6 +30,12 @@ def positive_int(name: str, value: int) -> int:
 
 def without_autocast(x: Tensor) -> AbstractContextManager:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def is_in_a_graph(x: Tensor) -> bool:
+    if is_compiling():
+        return IS_AVAILABLE  # An older torch breaks the graph at the autograd functions.
+    return standard.is_transformed() or standard.is_symbolic(x)
 
 
 class Whitening(Synchronised, Replicated):
@@ -76,13 +86,39 @@ class Whitening(Synchronised, Replicated):
         mean = self.running_mean.to(dtype, copy=True).view(-1, size, 1)
         return mean, self.running_cov_isqrt.to(dtype, copy=True).reshape(-1, size, size)
 
+    def _measure_in_a_graph(
+        self, x: Tensor, sampling: Sampling, is_frozen: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """As ``_measure``, in operations that a compiler or ``torch.func`` can follow."""
+        settings, peers = Settings(sampling, self.eps, self.n_iter, working_type(x)), self.peers
+        assert peers is not None
+        if is_compiling() and (is_distributed() or not is_exporting()):
+            mean, matrix, total = library.whiten(x, self.weight, peers, settings)
+        else:
+            if not x.is_meta and peers.link() is not None:
+                raise standard.across_ranks_error()
+            if sampling.count(x) == 1:
+                raise statistics.single_patch_error(x)
+            total = statistics.moments(x, settings)[0]
+            mean, matrix, _ = statistics.whiten(total, settings, differentiable=True)
+        is_usable = total[-1] > 1
+        if is_frozen is not None:  # A branch would need a graph for each side.
+            old_mean, old_matrix = self._running(settings.dtype)
+            is_frozen = is_frozen.to(x.device)
+            is_usable = is_usable & ~is_frozen
+            mean, matrix = old_mean.where(is_frozen, mean), old_matrix.where(is_frozen, matrix)
+        self._move_buffers(mean, matrix, is_usable)
+        return mean, matrix
+
     def _measure(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         """Return the mean ``[populations, size, 1]`` and the matrix, and move the buffers."""
-        dtype, peers = working_type(x), self.peers
+        if is_in_a_graph(x):
+            return self._measure_in_a_graph(x, sampling)
+        settings, peers = Settings(sampling, self.eps, self.n_iter, working_type(x)), self.peers
         assert peers is not None
 
         def offer() -> tuple[Tensor, int]:
-            return statistics.Moments.apply(x, sampling, dtype), sampling.count(x)
+            return Moments.apply(x, settings), sampling.count(x)
 
         def combine(offers: list[tuple[Tensor, int]], moves: bool) -> list[tuple[Tensor, Tensor]]:
             messages = [message for message, _ in offers]
@@ -90,11 +126,8 @@ class Whitening(Synchronised, Replicated):
             if link is not None:
                 total = DifferentiableSum.apply(total, link, 'forward', self.weight)
             elif sum(count for _, count in offers) == 1:
-                raise ValueError(
-                    f'Expected more than 1 sampled patch when training, got input size {x.shape}. '
-                    'Use a larger batch, a smaller sampling_stride, several ranks or eval mode.'
-                )
-            mean, matrix = statistics.Whiten.apply(total, sampling, self.eps, self.n_iter, dtype)
+                raise statistics.single_patch_error(x)
+            mean, matrix = Whiten.apply(total, settings)
             if moves and not is_replaying():
                 real = self if self.original is None else self.original[0]
                 real._move_buffers(mean, matrix, total[-1] > 1)

@@ -2,7 +2,10 @@
 
 import torch
 
+from ..compat import constant_when_compiling
 
+
+@constant_when_compiling
 def _multiplies_coarsely(device_type: str) -> bool:
     """Whether the user lets float32 matrix products round their inputs to TF32 or bfloat16."""
     if torch.__version__ < '2.9':
@@ -11,10 +14,6 @@ def _multiplies_coarsely(device_type: str) -> bool:
         )
     backend = torch.backends.cuda if device_type == 'cuda' else torch.backends.mkldnn
     return backend.matmul.fp32_precision not in ('none', 'ieee')
-
-
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_multiplies_coarsely._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def working_type(x: torch.Tensor) -> torch.dtype:

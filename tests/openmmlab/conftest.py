@@ -13,7 +13,7 @@ from PIL import Image
 PACKAGES = ('mmseg', 'mmdet', 'mmdet3d')
 SMALL = {
     'mmseg': """
-pipeline = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations'), dict(type='PackSegInputs')]
+pipeline = [dict(type=step) for step in ('LoadImageFromFile', 'LoadAnnotations', 'PackSegInputs')]
 loader = dict(num_workers=0, persistent_workers=False, batch_size=1)
 train_dataloader = dict(dataset=dict(data_root=root, pipeline=pipeline), **loader)
 val_dataloader = train_dataloader
@@ -42,7 +42,7 @@ val_evaluator = dict(ann_file=root + '/boxes.json')
 model = dict(
     backbone=dict(depth=18, init_cfg=None),
     neck=dict(in_channels=[64, 128, 256, 512], out_channels=16),
-    bbox_head=dict(in_channels=16, feat_channels=16, stacked_convs=1),
+    bbox_head=dict(num_classes=1, in_channels=16, feat_channels=16, stacked_convs=1),
     test_cfg=dict(score_thr=0.0),
 )
 train_cfg = dict(max_epochs=2, val_interval=2)

@@ -1,0 +1,148 @@
+"""The core as ``torch.library`` operators, for ``torch.compile``. Eager calls never come here.
+
+The operators mutate nothing: they return the buffers' next values, for the graph to copy back.
+A group is given by its key, and -1 is none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..compat import constant_when_compiling
+from ..exchange.ranks import Link, Peers, is_distributed, peers_of
+from ..ops import Options, Saved, State, passes_for
+from ..ops.options import table_rows
+from ..ops.passes import memory_format_of
+from . import steps
+
+IS_AVAILABLE = hasattr(torch.library, 'custom_op')
+_OPTIONS = (
+    'int activation, float activation_param, float eps, float momentum, bool batch_statistics, '
+    'bool rank_weighted, bool per_sample'
+)
+_FORWARD = (
+    '(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean, '
+    f'Tensor? running_var, Tensor? batches, SymInt group, {_OPTIONS}) '
+    '-> (Tensor, Tensor, Tensor, Tensor, Tensor)'
+)
+_BACKWARD = (
+    '(Tensor dy, Tensor x, Tensor table, Tensor? output, Tensor? weight, Tensor? bias, '
+    f'bool[] needs, SymInt group, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)'
+)
+
+
+def _link(weight: Tensor | None, group: int) -> Link | None:
+    return None if group < 0 else peers_of(weight, group).link()
+
+
+def _or_empty(tensors: Any, like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+
+
+def _empty_like_output(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=memory_format_of(x))
+
+
+def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    weight, bias, residual, *buffers, group = arguments[:7]
+    options, link = Options(*arguments[7:]), _link(weight, group)
+    options = steps.alone(options) if link is None else options
+    x, passes = steps.prepare(x, options)
+    buffers = [None if buffer is None else buffer.clone() for buffer in buffers]
+    state = steps.once_per_step(State(weight, bias, *buffers), options)
+    residual = None if residual is None else passes.conform(residual)
+    y, table = steps.forward(passes, options, x, state, link, residual)
+    # One type for every back end, since a compiled graph may be cached for another machine.
+    return y, table.double(), *_or_empty(buffers, x)
+
+
+def _forward_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    stats = x.size(1) * (x.size(0) if Options(*arguments[7:]).per_sample else 1)
+    table = x.new_empty((table_rows(False), stats), dtype=torch.float64)
+    buffers = [None if buffer is None else torch.empty_like(buffer) for buffer in arguments[3:6]]
+    return _empty_like_output(x), table, *_or_empty(buffers, x)
+
+
+def _backward(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    output, weight, bias, needs, group = arguments[:5]
+    options, link = Options(*arguments[5:]), _link(weight, group)
+    options = steps.alone(options) if link is None else options
+    passes = passes_for(x, options.per_sample)
+    saved = Saved(passes.conform(x), table, None if output is None else passes.conform(output))
+    types = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None
+    gradients = steps.backward(passes, options, saved, passes.conform(dy), link, types, needs[0])
+    return _or_empty(gradients, x)
+
+
+def _backward_shapes(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    output, weight, bias, needs = arguments[:4]
+    gradients = (
+        _empty_like_output(x) if needs[0] else None,
+        weight.new_empty(weight.shape) if needs[1] else None,
+        bias.new_empty(bias.shape) if needs[2] else None,
+        None if output is None else _empty_like_output(x),
+    )
+    return _or_empty(gradients, x)
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    x, weight, bias, residual = inputs[:4]
+    ctx.save_for_backward(x, output[1], None if residual is None else output[0], weight, bias)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.settings = inputs[7:]
+
+
+def define(name: str, function: Callable, schema: str, shapes: Callable, is_ordered: bool) -> Any:
+    operator = torch.library.custom_op(
+        f'mmsyncnorm::{name}', function, mutates_args=(), schema=schema
+    )
+    operator.register_fake(shapes)
+    if is_ordered and hasattr(operator, 'register_effect'):
+        # Otherwise ranks with different shapes may schedule their exchanges differently.
+        operator.register_effect(torch.library.EffectType.ORDERED)
+    return operator
+
+
+def _define_normalize(name: str, is_ordered: bool) -> None:
+    backward = define(f'{name}_backward', _backward, _BACKWARD, _backward_shapes, is_ordered)
+
+    def differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        needs = ctx.needs_input_grad
+        gradients = backward(dy, *ctx.saved_tensors, list(needs[:3]), *ctx.settings)
+        wanted = [gradient if needed else None for gradient, needed in zip(gradients, needs)]
+        return *wanted, *[None] * (len(needs) - len(wanted))
+
+    forward = define(name, _forward, _FORWARD, _forward_shapes, is_ordered)
+    forward.register_autograd(differentiate, setup_context=_save)
+
+
+if IS_AVAILABLE:
+    _define_normalize('normalize', is_ordered=False)
+    _define_normalize('sync_normalize', is_ordered=True)
+
+
+@constant_when_compiling
+def may_be_ordered() -> bool:
+    """torch cannot keep an order inside the subgraph of a checkpoint."""
+    if not is_distributed():
+        return False
+    from torch._dynamo.symbolic_convert import tls
+
+    translator = getattr(tls, 'current_tx', None)
+    return translator is None or translator.output.is_root_tracer()
+
+
+def normalize(
+    x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
+) -> Tensor:
+    operators = torch.ops.mmsyncnorm
+    operator = operators.sync_normalize if peers and may_be_ordered() else operators.normalize
+    group = -1 if peers is None else peers.group_key
+    y, _, *moved = operator(x, state.weight, state.bias, residual, *state[2:], group, *options)
+    if options.batch_statistics:
+        for buffer, value in zip(state[2:], moved):
+            if buffer is not None:
+                buffer.copy_(value)
+    return y

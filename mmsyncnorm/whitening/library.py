@@ -1,0 +1,99 @@
+"""The statistics as one ``torch.library`` operator, for ``torch.compile``.
+
+Traced through, the sampling would be compiled again for each shape.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import library
+from ..exchange.ranks import Peers, peers_of
+from . import statistics
+from .sampling import Sampling
+from .statistics import Settings
+
+_SETTINGS = (
+    'SymInt group, int populations, int size, int[] kernel, int[] dilation, int[] padding, '
+    'int[] step, float eps, int steps, ScalarType dtype'
+)
+_FORWARD = f'(Tensor x, Tensor? anchor, {_SETTINGS}) -> (Tensor, Tensor, Tensor, Tensor)'
+_BACKWARD = (
+    '(Tensor grad_mean, Tensor grad_matrix, Tensor x, Tensor? anchor, Tensor total, '
+    f'Tensor centre, {_SETTINGS}) -> (Tensor, Tensor)'
+)
+
+
+def _settings(flat: tuple) -> Settings:
+    return Settings(Sampling(*flat[:6]), *flat[6:])
+
+
+def _forward(x: Tensor, anchor: Tensor | None, group: int, *flat: Any) -> tuple[Tensor, ...]:
+    settings, link = _settings(flat), peers_of(anchor, group).link()
+    with torch.autocast(x.device.type, enabled=False):
+        total, centre = statistics.moments(x, settings)
+        if link is not None:
+            total = link.sum(total, 'forward')[: len(total)]
+        elif settings.sampling.count(x) == 1:
+            raise statistics.single_patch_error(x)
+        return *statistics.whiten(total, settings)[:2], total, centre
+
+
+def _forward_shapes(x: Tensor, anchor: Tensor | None, group: int, *flat: Any) -> tuple[Tensor, ...]:
+    (populations, size), dtype = flat[:2], flat[-1]
+    mean = x.new_empty((populations, size, 1), dtype=dtype)
+    total = x.new_empty(populations * size * (size + 1) + 1, dtype=torch.float64)
+    return mean, mean.new_empty(populations, size, size), total, torch.empty_like(mean)
+
+
+def _backward(grad_mean: Tensor, grad_matrix: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    anchor, total, centre, group = rest[:4]
+    settings, link = _settings(rest[4:]), peers_of(anchor, group).link()
+    with torch.autocast(x.device.type, enabled=False):
+        saved = statistics.whiten(total, settings)[2]
+        gradient = statistics.whiten_backward(grad_mean, grad_matrix, saved, settings)
+        if link is not None:
+            gradient = link.sum(gradient, 'backward of forward')[: len(gradient)]
+        dx = statistics.moments_backward(gradient, x, centre, settings)
+    return dx.contiguous(), x.new_zeros(())
+
+
+def _backward_shapes(grad_mean: Tensor, grad_matrix: Tensor, x: Tensor, *_: Any) -> tuple:
+    return x.new_empty(x.shape), x.new_empty(())
+
+
+def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:2], *output[2:])
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.settings = inputs[2:]
+
+
+def _define(name: str, is_ordered: bool) -> None:
+    backward = library.define(
+        f'{name}_backward', _backward, _BACKWARD, _backward_shapes, is_ordered
+    )
+
+    def differentiate(ctx: Any, grad_mean: Tensor, grad_matrix: Tensor, *_: Tensor) -> tuple:
+        saved = ctx.saved_tensors
+        dx, zero = backward(grad_mean, grad_matrix, *saved, *ctx.settings)
+        # The anchor's zero gradient keeps the exchange in a graph whose input needs none.
+        anchor = zero.expand_as(saved[1]) if ctx.needs_input_grad[1] else None
+        return dx, anchor, *[None] * len(ctx.settings)
+
+    forward = library.define(name, _forward, _FORWARD, _forward_shapes, is_ordered)
+    forward.register_autograd(differentiate, setup_context=_save)
+
+
+if library.IS_AVAILABLE:
+    _define('whiten', is_ordered=False)
+    _define('sync_whiten', is_ordered=True)
+
+
+def whiten(
+    x: Tensor, anchor: Tensor | None, peers: Peers, settings: Settings
+) -> tuple[Tensor, ...]:
+    """Return the mean, the matrix and the summed message."""
+    operators = torch.ops.mmsyncnorm
+    operator = operators.sync_whiten if library.may_be_ordered() else operators.whiten
+    return operator(x, anchor, peers.group_key, *settings.sampling, *settings[1:])[:3]

@@ -10,10 +10,11 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path('mmsyncnorm/ops/csrc')
 OPENMP = ['-fopenmp'] if sys.platform == 'linux' else []
+QUIET = '-Wno-maybe-uninitialized'  # GCC 12 warns about its own AVX-512 header.
 # Only these files may use wider instructions. cpu/run.cpp picks among them at run time.
 INSTRUCTION_SETS = {
     'x86_avx2.cpp': ['-mavx2', '-mfma', '-mf16c'],
-    'x86_avx512.cpp': ['-mavx512f', '-mavx512bw', '-mavx512vl', '-mavx512dq', '-mfma'],
+    'x86_avx512.cpp': ['-mavx512f', '-mavx512bw', '-mavx512vl', '-mavx512dq', '-mfma', QUIET],
 }
 
 

@@ -50,3 +50,8 @@ def constant_when_compiling(function: Function) -> Function:
     """What ``torch.compiler.assume_constant_result`` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """``function.apply`` less the microseconds it spends on torch.func, which we route elsewhere."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -79,3 +79,14 @@ def test_every_variant_compiles():
 @pytest.mark.slow
 def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert b'.entry normalize' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)
+
+
+@pytest.mark.parametrize(
+    'shape, usual, single', [((2, 16, 8, 8), 4, 2), ((2, 2, 64, 64), 6, 2), ((2, 1, 64, 64), 6, 6)]
+)
+def test_launches_in_a_step(shape, usual, single):
+    for name, expected in (('emulation', usual), ('emulation-single-kernel', single)):
+        with backends.use(name):
+            before = emulation.driver().emulation_launches()
+            check_step(NaiveSyncBatchNorm2d(shape[1]), torch.randn(shape))
+            assert emulation.driver().emulation_launches() - before == expected

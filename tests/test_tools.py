@@ -121,10 +121,15 @@ def test_the_self_check_passes_and_can_fail(capsys):
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs():
+def test_the_benchmark_runs_and_its_json_gives_the_same_report(tmp_path, capsys):
     options = '--quick', '--threads', 1, '--seconds', 0, '--compile-every', 0
-    summary = run(sys.executable, 'tools/benchmark.py', *options).split('## Summary')[1]
-    assert '| batch norm + ReLU | 1 | wall time | torch |' in summary
+    files = '--json', tmp_path / 'results.json', '--chart', tmp_path / 'chart.png'
+    output = run(sys.executable, 'tools/benchmark.py', *options, *files)
+    assert '| batch norm + ReLU | 1 | wall time | torch |' in output and '100%' in output
+    assert 'Measured: 106 messages a step' in output and 'An estimate, not a' in output
+    assert files[3].read_bytes().startswith(b'\x89PNG')
+    tool('benchmark.py', '--read', files[1])
+    assert capsys.readouterr().out in output
 
 
 def test_the_benchmark_refuses_contenders_that_disagree():

@@ -1,13 +1,23 @@
 """Time forward plus backward beside the peers, in one run, after checking that they agree."""
 
 import argparse
-from contextlib import ExitStack
+import json
+import os
+import platform
+import re
+import shlex
+import sys
+from contextlib import ExitStack, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from benchmarks import layers, models, report, scaling, sync, whitening
+from benchmarks import chart, layers, models, report, scaling, sync, traffic, whitening
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
+
+from mmsyncnorm.ops.backends import backend_for
 
 SUITES = {
     'batch': layers.batch,
@@ -17,9 +27,12 @@ SUITES = {
     'whitening': whitening.layers,
     'resnet': models.resnets,
     'scaling': scaling.scaling,
+    'traffic': traffic.traffic,
     'host': layers.host,
     'sync': sync.sync,
 }
+# Only at the last thread count: it plays no part in them, or they take minutes.
+RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'sync'}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,7 +51,22 @@ def parse_arguments() -> argparse.Namespace:
         help='add torch.compile, which is slow to start, to every Nth case; 0 for none',
     )
     parser.add_argument('--quick', action='store_true', help='tiny cases, to see that it runs')
+    parser.add_argument('--json', type=Path, metavar='FILE', help='write the results here')
+    parser.add_argument('--chart', type=Path, metavar='FILE', help='draw them as a PNG or an SVG')
+    parser.add_argument(
+        '--read',
+        type=Path,
+        metavar='FILE',
+        help='report the results in a JSON file; measure nothing',
+    )
     arguments = parser.parse_args()
+    for path in filter(None, (arguments.json, arguments.chart)):
+        if not path.parent.is_dir():
+            parser.error(f'There is no folder {path.parent} for {path.name}. Create it first.')
+    if arguments.chart and arguments.chart.suffix.lower() not in ('.png', '.svg'):
+        parser.error('--chart needs a name that ends in .png or .svg.')
+    if arguments.read and not arguments.read.is_file():
+        parser.error(f'There is no file {arguments.read}. Give one that --json wrote.')
     if arguments.device == 'cuda' and not torch.cuda.is_available():
         parser.error('torch finds no CUDA device. Use --device cpu.')
     arguments.threads = arguments.threads or ([1] if arguments.device == 'cuda' else [1, 2])
@@ -53,10 +81,12 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
     cases = []
     for threads in arguments.threads:
         torch.set_num_threads(threads)
-        for suite in arguments.suites:
+        is_last = threads == arguments.threads[-1]
+        for suite in (name for name in arguments.suites if is_last or name not in RUN_ONCE):
             cases += [(threads, suite, case) for case in SUITES[suite](settings)]
     rows = []
     with ExitStack() as stack, tqdm(cases, unit='case') as progress:
+        os.environ.setdefault('NCCL_SOCKET_IFNAME', 'lo')
         if settings.on_gpu:  # Graphs need a side stream, and SyncBatchNorm needs a group.
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
             dist.init_process_group('nccl', store=dist.HashStore(), rank=0, world_size=1)
@@ -69,9 +99,34 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
     return rows
 
 
+def hardware(device: str) -> str:
+    if device == 'cuda':
+        return torch.cuda.get_device_name()
+    models = re.findall(r'model name\s*: (.*)', Path('/proc/cpuinfo').read_text())
+    return f'{os.cpu_count()} cores of {models[0] if models else platform.machine()}'
+
+
 def main() -> None:
-    rows = measure(parse_arguments())
-    print(f'{report.details(rows)}\n\n## Summary\n\n{report.summary(rows)}')
+    arguments = parse_arguments()
+    if arguments.read:
+        results = json.loads(arguments.read.read_bytes())
+        rows = [Row(**row) for row in results['rows']]
+    else:
+        with redirect_stdout(sys.stderr):  # Keeps the layers' logs out of the tables.
+            rows = measure(arguments)
+        results = {
+            'command': shlex.join(['python', 'tools/benchmark.py', *sys.argv[1:]]),
+            'hardware': hardware(arguments.device),
+            'torch': str(torch.__version__),
+            'backend': backend_for(torch.empty(0, device=arguments.device).device).name,
+            'rows': [asdict(row) for row in rows],
+        }
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results) + '\n')
+    setting = '{hardware}, torch {torch}, {backend}'.format(**results)
+    print(f'{setting}.\n\n## Summary\n\n{report.summary(rows)}\n\n{report.details(rows)}')
+    if arguments.chart:
+        chart.draw(rows, setting, arguments.chart)
 
 
 if __name__ == '__main__':

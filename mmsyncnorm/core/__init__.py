@@ -26,8 +26,11 @@ def normalize(
         return _compile(x, state, options, peers, residual)
     if standard.is_transformed() or standard.is_symbolic(x):
         return _trace(x, state, options, peers, residual)
-    check_state(x, state, options)
     x, passes = steps.prepare(x, options)
+    has_mean, has_variance = state[2] is not None, state[3] is not None
+    is_complete = has_mean == has_variance and (has_mean or options.batch_statistics)
+    if not (is_complete and passes.accepts(state)):
+        check_state(x, state, options)
     if residual is not None:
         residual = passes.conform(residual)
     link = None if peers is None else peers.link()

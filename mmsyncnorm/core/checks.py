@@ -10,9 +10,6 @@ from ..compat import is_compiling
 from ..ops.options import ACTIVATIONS, CUMULATIVE, Options, State
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-# Counts travel in float64, and a CUDA grid has 2^31 - 1 blocks. Expanded views can claim more.
-MOST_ELEMENTS = 2**40
-MOST_STATISTICS = 2**30
 
 
 def activation_name(activation: str) -> str:
@@ -97,14 +94,6 @@ def check_input(x: Tensor) -> None:
     if x.dim() < 2:
         raise ValueError(
             f'Expected shape (N, C, ...), got {tuple(x.shape)}. Add a batch dimension.'
-        )
-
-
-def check_size(elements: int, statistics: int) -> None:
-    if elements > MOST_ELEMENTS or statistics > MOST_STATISTICS:
-        raise ValueError(
-            f'The input has {elements} elements and {statistics} statistics; the limits are 2^40 '
-            'and 2^30. Split the batch.'
         )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import lazy_clone
+from ..compat import direct_apply, lazy_clone
 from ..exchange.ranks import Link
 from ..ops import Options, Passes, Saved, State
 from ..ops.options import LEAKY_RELU, GradientTypes
@@ -32,7 +32,7 @@ class Job(NamedTuple):
         is_wanted = inversion is not None and needs_backward and recompute.current() is None
         if not is_wanted or not inverting.is_possible(self.options):
             return self
-        return Job(*self[:4], inversion, inverting.Handle.apply(x) if x.requires_grad else None)
+        return Job(*self[:4], inversion, inverting.make_handle(x) if x.requires_grad else None)
 
     def pack(self, x: Tensor, y: Tensor, table: Tensor, residual: Tensor | None) -> tuple:
         """Return the four tensors to save. The weight is there for autograd's version check."""
@@ -93,9 +93,8 @@ class Normalization(torch.autograd.Function):
         if second_order.is_needed(dy):
             shard = job.differentiable(saved, dy, types)
             return *second_order.gradients([shard], options, link)[0], None
-        dy = passes.conform(dy)
+        dy = passes.arrange(dy)
         return *steps.backward(passes, options, saved, dy, link, types, needs_input), None
 
 
-# Function.apply spends a few microseconds on torch.func, which never gets this far.
-apply = super(torch.autograd.Function, Normalization).apply  # type: ignore[misc]
+apply = direct_apply(Normalization)

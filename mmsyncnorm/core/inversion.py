@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import is_capturing, is_replaying, lazy_clone
+from ..compat import direct_apply, is_capturing, is_replaying, lazy_clone
 from ..host_copy import HostCopy
 from ..log import warn_once
 from ..ops.options import (
@@ -116,6 +116,9 @@ class Handle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+make_handle = direct_apply(Handle)
 
 
 def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Saved:

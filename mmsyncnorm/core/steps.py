@@ -7,20 +7,19 @@ from ..exchange.ranks import Link
 from ..log import warn_once
 from ..ops import Options, Passes, Saved, State, passes_for
 from ..ops.options import Gradients, GradientTypes
-from .checks import check_size, single_value_error
+from .checks import single_value_error
 
 
 def prepare(x: Tensor, options: Options) -> tuple[Tensor, Passes]:
     """Return the input in a layout that the passes read, and the passes for it."""
     passes = passes_for(x, options.per_sample)
-    check_size(passes.stats * passes.count, passes.stats)
     if passes.is_dense and not x.is_neg():
         return x, passes
     warn_once(
         'An input is neither contiguous nor channels-last (a crop or a permutation, say), so it '
         'is copied first.'
     )
-    x = passes.conform(x)
+    x = passes.arrange(x)
     return x, passes_for(x, options.per_sample)
 
 

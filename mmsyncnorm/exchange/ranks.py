@@ -16,10 +16,9 @@ from ..settings import switch
 from . import groups
 from .all_reduce import AllReduceRoute, Label, Mismatch, order_error
 from .naming import running_layers
+from .shared_memory import SharedMemoryRoute, agree_on_route
 
-
-def is_distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
+is_distributed = dist.is_initialized
 
 
 class Peers:
@@ -93,7 +92,7 @@ class Connection:
         self.links: weakref.WeakKeyDictionary[Peers, Link] = weakref.WeakKeyDictionary()
         self.serials: deque[int] = deque(maxlen=1024)
         self.layers_seen = 0
-        self.routes: dict[torch.device, AllReduceRoute] = {}
+        self.routes: dict[torch.device, AllReduceRoute | SharedMemoryRoute] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -102,9 +101,13 @@ class Connection:
             raise RuntimeError('The process group was destroyed. Run backward before that.')
         return group
 
-    def open_route(self, device: torch.device) -> AllReduceRoute:
+    def open_route(self, device: torch.device) -> AllReduceRoute | SharedMemoryRoute:
         check_order = switch('MMSYNCNORM_CHECK_ORDER', True)
-        return AllReduceRoute(self.ranks, check_order, deferred=device.type != 'cpu')
+        if device.type != 'cpu':
+            return AllReduceRoute(self.ranks, check_order, deferred=True)
+        is_wanted = switch('MMSYNCNORM_SHARED_MEMORY', True)
+        route, check_order = agree_on_route(self.group, self.timeout, is_wanted, check_order)
+        return route or AllReduceRoute(self.ranks, check_order, deferred=False)
 
     def sum(self, message: Tensor, label: Label) -> Tensor:
         route = self.routes.get(message.device)
@@ -175,7 +178,9 @@ class DifferentiableSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: Tensor, link: Link, phase: str, anchor: Tensor | None) -> Tensor:
         ctx.arguments = link, f'backward of {phase}', anchor
-        return link.sum(message.clone(), phase)[: message.numel()].clone()
+        return link.sum(message.clone(memory_format=torch.contiguous_format), phase)[
+            : message.numel()
+        ].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:

@@ -69,6 +69,16 @@ class ActivatedNorm(_NormBase):
                 f'{tuple(input.shape)}). Use the layer for that many dimensions, or reshape.'
             )
 
+    def _state(self) -> State:
+        parameters, buffers = self._parameters, self._buffers
+        if 'weight' in parameters and 'bias' in parameters and len(buffers) == 3:
+            # Ten times as fast as attributes, which replicas and parametrisations need.
+            counter = buffers['num_batches_tracked']
+            running = buffers['running_mean'], buffers['running_var']
+            return State(parameters['weight'], parameters['bias'], *running, counter)
+        running = self.running_mean, self.running_var
+        return State(self.weight, self.bias, *running, self.num_batches_tracked)
+
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):  # One opaque step, which no fx pass can fold as a plain norm.
             return input.tracer.create_proxy('call_method', 'forward', (self, input), {})
@@ -108,13 +118,11 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     def _arguments(self, x: Tensor, activation: str, param: float) -> tuple[State, Options]:
         self._check_input_dim(x)
         training = self.training
+        state = self._state()
         if not training:
-            state = State(self.weight, self.bias, self.running_mean, self.running_var)
-        elif self.track_running_stats:
-            buffers = self.running_mean, self.running_var, self.num_batches_tracked
-            state = State(self.weight, self.bias, *buffers)
-        else:
-            state = State(self.weight, self.bias)
+            state = State(*state[:4])
+        elif not self.track_running_stats:
+            state = State(*state[:2])
         if state.weight is None:  # Otherwise the core compares with the weight.
             check_channels(x, self.num_features)
         batch_statistics = training or state.running_mean is None

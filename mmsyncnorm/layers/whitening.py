@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ..compat import is_compiling, is_exporting, is_replaying
 from ..core import standard
-from ..core.checks import check_channels, check_device, check_input, check_size, number
+from ..core.checks import check_channels, check_device, check_input, number
 from ..core.library import IS_AVAILABLE
 from ..exchange.groups import Group
 from ..exchange.ranks import DifferentiableSum, is_distributed
 from ..exchange.replicas import Replicated, add_on_each_device
+from ..ops.passes import check_size
 from ..whitening import library, statistics, working_type
 from ..whitening.functions import Moments, Whiten
 from ..whitening.sampling import Sampling

@@ -1,10 +1,16 @@
 from collections.abc import Callable
 
-from .options import Options
+import torch
+from torch import Tensor
 
-Address = int | None
+from .options import Options, State
+
 Geometry = tuple[int, int, int, int, int]  # groups, rows, channels, inner, dtype
-Vector = tuple[int, int, int] | None  # address, stride, dtype
+
+def remember_torch(
+    read_address: Callable, write_address: Callable, stride: Callable, /, *dtypes: torch.dtype
+) -> None: ...
+def state_fits(state: State, shape: tuple[int], device: torch.device, dtype: int, /) -> bool: ...
 
 # `target` is a position in instruction_sets(), or what open_gpu() returned.
 def forward(
@@ -14,16 +20,12 @@ def forward(
     geometry: Geometry,
     options: Options,
     invertible: bool,
-    message: Address,
-    table: Address,
-    x: int,
-    y: Address,
-    residual: Address,
-    weight: Vector,
-    bias: Vector,
-    running_mean: Vector,
-    running_var: Vector,
-    batches: Address,
+    message: Tensor | None,
+    table: Tensor | None,
+    x: Tensor,
+    y: Tensor | None,
+    residual: Tensor | None,
+    state: State,
     table_is_ready: bool,
     /,
 ) -> None: ...
@@ -34,17 +36,25 @@ def backward(
     geometry: Geometry,
     options: Options,
     from_output: bool,
-    message: Address,
-    table: int,
-    values: int,
-    dx: Address,
-    dy: int,
-    output: Address,
-    grad_residual: Address,
-    grad_weight: Vector,
-    grad_bias: Vector,
+    message: Tensor | None,
+    table: Tensor,
+    values: Tensor,
+    dx: Tensor | None,
+    dy: Tensor,
+    output: Tensor | None,
+    grad_residual: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
     /,
 ) -> None: ...
 def instruction_sets() -> tuple[str, ...]: ...
-def open_gpu(driver: str, ordinal: int, compile: Callable[[int, int, int], bytes], /) -> object: ...
+def open_gpu(
+    driver: str, ordinal: int, single_kernel: bool, compile: Callable[[int, int, int], bytes], /
+) -> object: ...
 def workspace_size(gpu: object, geometry: Geometry, /) -> int: ...
+def shared_memory_size(ranks: int, /) -> int: ...
+
+# The group is: address, rank, ranks, file descriptor, timeout. Returns a status and a rank.
+def shared_sum(
+    group: tuple[int, int, int, int, float], tag: int, address: int, size: int, /
+) -> tuple[int, int]: ...

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..log import warn_once
+from ..settings import switch
 from . import kernel_cache, nvrtc
 from .passes import Passes
 from .reference import ReferencePasses
@@ -41,7 +42,9 @@ def cuda_backend(index: int) -> Backend:
     version = nvrtc.load().version
     major, minor = torch.cuda.get_device_capability(index)
     architecture = 10 * major + minor
-    gpu = _C.open_gpu('libcuda.so.1', index, partial(kernel_cache.kernel_image, architecture))
+    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)  # Not yet run on a GPU.
+    compile_variant = partial(kernel_cache.kernel_image, architecture)
+    gpu = _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant)
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Backend(
         f'CUDA kernels (sm_{architecture}, NVRTC {version})',

@@ -1,6 +1,6 @@
-"""The passes on the compiled module, which sees only addresses.
+"""The passes on the compiled module, which trusts the tensors that it is given.
 
-Tensors arrive checked: a layer's own by ``core.checks``, the others by ``Passes.conform``.
+A layer's own arrive through ``accepts``, and the others through ``Passes.conform``.
 """
 
 from collections.abc import Callable
@@ -10,31 +10,15 @@ from torch import Tensor
 
 from ..compat import bump_versions, read_address
 from . import _C
-from .options import (
-    Gradients,
-    GradientTypes,
-    Options,
-    Saved,
-    State,
-    table_rows,
-)
+from .options import Gradients, GradientTypes, Options, Saved, State, table_rows
 from .passes import Passes
 
 # The numbers of csrc/call.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 REDUCE, MAP, BOTH = 1, 2, 3
 
-
-def _readable(vector: Tensor | None) -> tuple[int, int, int] | None:
-    if vector is None:
-        return None
-    return read_address(vector), vector.stride()[0], DTYPES[vector.dtype]
-
-
-def _writable(vector: Tensor | None) -> tuple[int, int, int] | None:
-    if vector is None:
-        return None
-    return vector.data_ptr(), vector.stride()[0], DTYPES[vector.dtype]
+_C.remember_torch(read_address, Tensor.data_ptr, Tensor.stride, *DTYPES, torch.int64)
+_NO_STATE = State()
 
 
 class NativePasses(Passes):
@@ -49,6 +33,8 @@ class NativePasses(Passes):
         super().__init__(x, per_sample)
         self.target, self.threads_or_stream = target, threads_or_stream
         self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
+        self.usual_state = (self.channels,), self.device, DTYPES[x.dtype]
+        self.table_layouts = [((table_rows(i), self.stats), (self.stats, 1)) for i in (False, True)]
         self.message_size = 2 * self.stats + 2
         # A GPU's scratch memory comes from torch at every call, which is safe on any stream and
         # in a CUDA graph. The CPU kernels find their own.
@@ -56,6 +42,9 @@ class NativePasses(Passes):
         self.workspace_size = (
             _C.workspace_size(target, self.geometry) if self.needs_workspace else self.message_size
         )
+
+    def accepts(self, state: State) -> bool:
+        return _C.state_fits(state, *self.usual_state)
 
     def _workspace(self) -> Tensor:
         return torch.empty(self.workspace_size, dtype=torch.float64, device=self.device)
@@ -69,8 +58,7 @@ class NativePasses(Passes):
         workspace = self._workspace()
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
-            workspace.data_ptr(), None, read_address(x), None, None,
-            None, None, None, None, None, False,
+            workspace, None, x, None, None, _NO_STATE, False,
         )  # fmt: skip
         return self._message_in(workspace)
 
@@ -83,18 +71,15 @@ class NativePasses(Passes):
         residual: Tensor | None = None,
         invertible: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        weight, bias, running_mean, running_var, batches = state
         stages = BOTH if message is None and options.batch_statistics else MAP
         if stages == BOTH and self.needs_workspace:
             message = self._workspace()
         y = torch.empty_like(x)
-        table = x.new_empty((table_rows(invertible), self.stats), dtype=torch.float32)
+        layout = self.table_layouts[invertible]
+        table = torch.empty_strided(*layout, dtype=torch.float32, device=self.device)
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
-            None if message is None else message.data_ptr(), table.data_ptr(),
-            read_address(x), y.data_ptr(), None if residual is None else read_address(residual),
-            _readable(weight), _readable(bias), _writable(running_mean), _writable(running_var),
-            None if batches is None else batches.data_ptr(), False,
+            message, table, x, y, residual, state, False,
         )  # fmt: skip
         if options.batch_statistics:
             bump_versions([buffer for buffer in state[2:] if buffer is not None])
@@ -104,9 +89,7 @@ class NativePasses(Passes):
         y = torch.empty_like(x)
         _C.forward(
             self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
-            None, table.data_ptr(), read_address(x), y.data_ptr(),
-            None if residual is None else read_address(residual),
-            None, None, None, None, None, True,
+            None, table, x, y, residual, _NO_STATE, True,
         )  # fmt: skip
         return y
 
@@ -120,19 +103,17 @@ class NativePasses(Passes):
         types: GradientTypes,
     ) -> Gradients:
         values, table, output, from_output = saved
-        if table.dtype != torch.float32 or not table.is_contiguous():  # A hook may have packed it.
+        if table.dtype is not torch.float32 or not table.is_contiguous():  # A hook packed it.
             table = table.float().contiguous()
         dx = torch.empty_like(values) if stages & MAP else None
         weight_type, bias_type = types
-        weight = None if weight_type is None else table.new_empty(self.channels, dtype=weight_type)
-        bias = None if bias_type is None else table.new_empty(self.channels, dtype=bias_type)
+        shape, device = self.usual_state[0], self.device
+        weight = weight_type and torch.empty_strided(shape, (1,), dtype=weight_type, device=device)
+        bias = bias_type and torch.empty_strided(shape, (1,), dtype=bias_type, device=device)
         residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
-            None if message is None else message.data_ptr(), table.data_ptr(),
-            read_address(values), None if dx is None else dx.data_ptr(), read_address(dy),
-            None if output is None else read_address(output),
-            None if residual is None else residual.data_ptr(), _writable(weight), _writable(bias),
+            message, table, values, dx, dy, output, residual, weight, bias,
         )  # fmt: skip
         return dx, weight, bias, residual
 

@@ -9,6 +9,17 @@ from torch import Tensor
 from .options import Gradients, GradientTypes, Options, Saved, State
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+# Counts travel in float64, and a CUDA grid has 2^31 - 1 blocks. Expanded views can claim more.
+MOST_ELEMENTS = 2**40
+MOST_STATISTICS = 2**30
+
+
+def check_size(elements: int, statistics: int) -> None:
+    if elements > MOST_ELEMENTS or statistics > MOST_STATISTICS:
+        raise ValueError(
+            f'The input has {elements} elements and {statistics} statistics; the limits are 2^40 '
+            'and 2^30. Split the batch.'
+        )
 
 
 def memory_format_of(x: Tensor) -> torch.memory_format:
@@ -41,6 +52,11 @@ class Passes(ABC):
         if self.memory_format != torch.contiguous_format:
             self.rows, self.inner = self.rows * positions, 1
         self.stats, self.count = self.groups * self.channels, self.rows * self.inner
+        check_size(self.stats * self.count, self.stats)
+
+    def accepts(self, state: State) -> bool:
+        """A quick test of the usual state. Otherwise ``core.checks`` has the last word."""
+        return False
 
     def conform(self, tensor: Tensor) -> Tensor:
         """Return a tensor that goes with the input, such as its gradient, in the same layout."""
@@ -50,6 +66,10 @@ class Passes(ABC):
                 f'got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}. Do not '
                 'replace the `.data` of a tensor between forward and backward.'
             )
+        return self.arrange(tensor)
+
+    def arrange(self, tensor: Tensor) -> Tensor:
+        """As ``conform``, for a gradient, whose shape, type and device autograd has checked."""
         if tensor.is_neg():
             tensor = tensor.resolve_neg()
         return tensor.contiguous(memory_format=self.memory_format)

@@ -55,6 +55,6 @@ def image(*variant):
     return bytes(build()[1][variant])
 
 
-def backend(ordinal=0, compile=image):
-    gpu = _C.open_gpu(str(build()[0]), ordinal, compile)
+def backend(ordinal=0, compile=image, single_kernel=False):
+    gpu = _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile)
     return Backend('emulation', partial(NativePasses, target=gpu, threads_or_stream=lambda: STREAM))

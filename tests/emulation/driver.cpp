@@ -113,8 +113,8 @@ int cuDeviceGet(int* device, int ordinal) {
 
 // Two small multiprocessors, so that small tensors reach every path.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  *value = attribute == 16 ? 2 : 1024;
-  return attribute == 16 || attribute == 39 ? kSuccess : kInvalidValue;
+  *value = attribute == 16 ? 2 : attribute == 38 ? 1 << 20 : 1024;
+  return attribute == 16 || attribute == 38 || attribute == 39 ? kSuccess : kInvalidValue;
 }
 
 int cuDevicePrimaryCtxRetain(Context** context, int device) {

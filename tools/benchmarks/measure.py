@@ -37,6 +37,7 @@ class Row:
     wall_us: dict[str, float] = field(default_factory=dict)
     device_us: dict[str, float] = field(default_factory=dict)
     bytes: dict[str, int] = field(default_factory=dict)
+    messages: dict[str, int] = field(default_factory=dict)
     threads: int = field(default_factory=torch.get_num_threads)
 
 

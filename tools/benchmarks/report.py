@@ -1,5 +1,6 @@
 """Turns measured rows into Markdown tables."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,11 @@ from .measure import Row
 
 MEASURES = {'device_us': 'device time', 'wall_us': 'wall time', 'bytes': 'memory'}
 UNITS = {'device_us': ('ms', 1e3), 'wall_us': ('ms', 1e3), 'bytes': ('MiB', 2**20)}
+
+# Round figures assumed by the estimate, for NVLink and for 100 Gbit/s InfiniBand.
+GPUS_PER_MACHINE, LAUNCH_US, HOP_INSIDE_US, HOP_BETWEEN_US = 8, 10, 1, 5
+BYTES_PER_US_INSIDE, BYTES_PER_US_BETWEEN = 100_000, 12_000
+SIZES = ('padded', 'payload')
 
 
 def markdown(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -38,10 +44,35 @@ def summary(rows: list[Row]) -> str:
     return markdown(header, lines())
 
 
+def estimate(messages: dict[str, int]) -> str:
+    """A tree all-reduce takes 2 log2(n) hops, and sends each byte twice."""
+
+    def lines() -> Iterator[tuple]:
+        for gpus in (8, 16, 32, 64, 128, 256):
+            inside, between = math.log2(GPUS_PER_MACHINE), math.log2(gpus / GPUS_PER_MACHINE)
+            latency = LAUNCH_US + 2 * (inside * HOP_INSIDE_US + between * HOP_BETWEEN_US)
+            speed = BYTES_PER_US_BETWEEN if between else BYTES_PER_US_INSIDE
+            times = [messages['count'] * latency + 2 * messages[key] / speed for key in SIZES]
+            yield gpus, *(f'{time / 1e3:.1f}' for time in times)
+
+    return (
+        f'Measured: {messages["count"]} messages a step, of {messages["payload"] / 1e6:.2f} MB in '
+        f'all, or {messages["padded"] / 1e6:.2f} MB padded for the order check.\n\n'
+        f'**An estimate, not a measurement.** It assumes {GPUS_PER_MACHINE} GPUs a machine, '
+        f'{LAUNCH_US} µs a call, {HOP_INSIDE_US} µs and {BYTES_PER_US_INSIDE / 1e3:.0f} GB/s a '
+        f'hop inside a machine, {HOP_BETWEEN_US} µs and {BYTES_PER_US_BETWEEN / 1e3:.0f} GB/s '
+        'between machines, a tree all-reduce, and no waiting for a slow rank.\n\n'
+        + markdown(['GPUs', 'ms a step, order check on', 'ms a step, off'], lines())
+    )
+
+
 def details(rows: list[Row]) -> str:
     sections = []
     for table in dict.fromkeys(row.table for row in rows):
         own = [row for row in rows if row.table == table]
+        if own[0].messages:
+            sections.append(f'## {table}\n\n{estimate(own[0].messages)}')
+            continue
         columns = dict.fromkeys(
             (m, name) for m in MEASURES for row in own for name in getattr(row, m)
         )

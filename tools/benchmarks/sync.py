@@ -84,5 +84,4 @@ def sync(settings: Settings) -> Iterator[Case]:
             torch.multiprocessing.spawn(rank_main, (folder, settings), RANKS)
             return pickle.loads(Path(folder, 'rows').read_bytes())
 
-    if torch.get_num_threads() == 1 or settings.on_gpu:  # Each rank has one thread in any case.
-        yield case
+    yield case

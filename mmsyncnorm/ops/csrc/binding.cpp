@@ -1,23 +1,28 @@
-// mmsyncnorm.ops._C: takes addresses and sizes, and links neither torch nor CUDA.
+// mmsyncnorm.ops._C: sees tensors only through Python, and links neither torch nor CUDA.
 // ops/_C.pyi lists the arguments.
-#include "python.h"
+#include "tensors.h"
 // Python.h must come first.
 #include <memory>
 
 #include "cpu/run.h"
 #include "cuda/device.h"
+#include "shared_sum.h"
 
 namespace mmsyncnorm {
 namespace {
 
 using python::Arguments;
 using python::ErrorIsSet;
+using python::Torch;
+
+constexpr bool kReads = false, kWrites = true;
 
 struct Gpu {
   cuda::Device device;
   PyObject* compile;  // (dtype, width, interleaved) -> bytes
 
-  Gpu(const char* driver_path, int ordinal) : device(driver_path, ordinal), compile(nullptr) {}
+  Gpu(const char* driver_path, int ordinal, bool single_kernel)
+      : device(driver_path, ordinal, single_kernel), compile(nullptr) {}
   ~Gpu() { Py_XDECREF(compile); }
 
   static Gpu& from(PyObject* capsule) {
@@ -30,10 +35,9 @@ struct Gpu {
   const cuda::Module& module_for(const Call& call) {
     const auto variant = cuda::Variant::of(call);
     if (const cuda::Module* module = device.find(variant)) return *module;
-    const std::unique_ptr<PyObject, void (*)(PyObject*)> image(
-        PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.interleaved),
-        Py_DecRef);
-    const char* bytes = image ? PyBytes_AsString(image.get()) : nullptr;
+    const python::Owned image = python::owned(
+        PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.interleaved));
+    const char* bytes = PyBytes_AsString(image.get());
     if (!bytes) throw ErrorIsSet{};
     return *device.load(variant, bytes);
   }
@@ -53,31 +57,32 @@ void read_options(Arguments options, Call& call) {
   call.rank_weighted = options.flag();
 }
 
-Vector read_vector(Arguments& arguments, const Call& call) {
-  PyObject* item = arguments.object();
-  if (item == Py_None) return {};
-  Arguments vector(item);
-  return {vector.address(call.shape.channels > 0), vector.integer(), Dtype(vector.integer())};
+// These take tensors, or None.
+void* read_tensor(Arguments& arguments, const Call& call, bool writes) {
+  return Torch::get().address_of(arguments.object(), writes, call.shape.elements() > 0);
 }
 
-void* read_tensor(Arguments& arguments, const Call& call) {
-  return arguments.address(call.shape.elements() > 0);
+Vector read_vector(Arguments& arguments, const Call& call, bool writes) {
+  return Torch::get().vector(arguments.object(), writes, call.shape.channels);
 }
 
 void read_forward(Arguments& arguments, Call& call) {
-  call.residual = read_tensor(arguments, call);
-  for (Vector* vector : {&call.weight, &call.bias, &call.running_mean, &call.running_var})
-    *vector = read_vector(arguments, call);
-  call.batches = arguments.address<Index>(true);
+  call.residual = read_tensor(arguments, call, kReads);
+  Arguments state = arguments.tuple();
+  call.weight = read_vector(state, call, kReads);
+  call.bias = read_vector(state, call, kReads);
+  call.running_mean = read_vector(state, call, call.batch_statistics);
+  call.running_var = read_vector(state, call, call.batch_statistics);
+  call.batches = static_cast<Index*>(Torch::get().address_of(state.object(), kWrites, true));
   call.table_is_ready = arguments.flag();
 }
 
 void read_backward(Arguments& arguments, Call& call) {
-  call.grad_output = read_tensor(arguments, call);
-  call.output = read_tensor(arguments, call);
-  call.grad_residual = read_tensor(arguments, call);
-  call.grad_weight = read_vector(arguments, call);
-  call.grad_bias = read_vector(arguments, call);
+  call.grad_output = read_tensor(arguments, call, kReads);
+  call.output = read_tensor(arguments, call, kReads);
+  call.grad_residual = read_tensor(arguments, call, kWrites);
+  call.grad_weight = read_vector(arguments, call, kWrites);
+  call.grad_bias = read_vector(arguments, call, kWrites);
 }
 
 template <bool kBackward>
@@ -89,10 +94,12 @@ PyObject* run(Arguments& arguments) {
   read_geometry(arguments.tuple(), call);
   read_options(arguments.tuple(), call);
   call.from_output = arguments.flag();
-  call.message = arguments.address<double>(true);
-  call.table = arguments.address<float>(call.shape.stats() > 0);
-  call.input = read_tensor(arguments, call);
-  call.result = read_tensor(arguments, call);
+  const Torch& torch = Torch::get();
+  call.message = static_cast<double*>(torch.address_of(arguments.object(), kWrites, true));
+  call.table =
+      static_cast<float*>(torch.address_of(arguments.object(), kWrites, call.shape.stats() > 0));
+  call.input = read_tensor(arguments, call, kReads);
+  call.result = read_tensor(arguments, call, kWrites);
   (kBackward ? read_backward : read_forward)(arguments, call);
 
   if (PyLong_Check(target)) {
@@ -120,7 +127,8 @@ PyObject* instruction_sets(Arguments&) {
 
 PyObject* open_gpu(Arguments& arguments) {
   const char* driver_path = arguments.text();
-  auto gpu = std::make_unique<Gpu>(driver_path, int(arguments.integer()));
+  const int ordinal = int(arguments.integer());
+  auto gpu = std::make_unique<Gpu>(driver_path, ordinal, arguments.flag());
   gpu->compile = Py_NewRef(arguments.object());
   return PyCapsule_New(gpu.release(), "Gpu", [](PyObject* capsule) { delete &Gpu::from(capsule); });
 }
@@ -132,7 +140,48 @@ PyObject* workspace_size(Arguments& arguments) {
   return PyLong_FromLongLong(gpu.device.workspace_size(call.shape, call.dtype));
 }
 
-PyMethodDef methods[] = {python::method<run<false>>("forward"),
+PyObject* remember_torch(Arguments& arguments) {
+  Torch::get().remember(arguments);
+  Py_RETURN_NONE;
+}
+
+PyObject* state_fits(Arguments& arguments) {
+  const Arguments state = arguments.tuple();
+  PyObject* shape = arguments.object();
+  PyObject* device = arguments.object();
+  const int dtype = int(arguments.integer());
+  try {
+    return PyBool_FromLong(Torch::get().state_fits(state, shape, device, dtype));
+  } catch (const ErrorIsSet&) {  // Something is not a dense tensor.
+    PyErr_Clear();
+    Py_RETURN_FALSE;
+  }
+}
+
+PyObject* shared_memory_size(Arguments& arguments) {
+  return PyLong_FromLongLong(shared_sum::memory_size(int(arguments.integer())));
+}
+
+PyObject* sum_in_shared_memory(Arguments& arguments) {
+  Arguments fields = arguments.tuple();
+  const shared_sum::Group group{fields.address(true), int(fields.integer()), int(fields.integer()),
+                                int(fields.integer()), fields.real()};
+  const Index tag = arguments.integer();
+  double* message = arguments.address<double>(true);
+  const Index size = arguments.integer();
+  shared_sum::Outcome outcome;
+  {
+    python::ReleasedGil released;
+    outcome = shared_sum::sum(group, tag, message, size, [&] { released.check_signals(); });
+  }
+  return Py_BuildValue("ii", outcome.status, outcome.rank);
+}
+
+PyMethodDef methods[] = {python::method<remember_torch>("remember_torch"),
+                         python::method<state_fits>("state_fits"),
+                         python::method<shared_memory_size>("shared_memory_size"),
+                         python::method<sum_in_shared_memory>("shared_sum"),
+                         python::method<run<false>>("forward"),
                          python::method<run<true>>("backward"),
                          python::method<instruction_sets>("instruction_sets"),
                          python::method<open_gpu>("open_gpu"),

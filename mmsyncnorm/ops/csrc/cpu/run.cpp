@@ -2,6 +2,7 @@
 #include "run.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <memory>
 #include <numeric>
@@ -58,15 +59,27 @@ struct Tiling {
   }
 };
 
-// A large tensor is fresh memory, and faulting it in 4 KiB at a time takes longer than the pass.
-void request_huge_pages(const Call& call, void* tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr Index kHugePage = 2 << 20;
+// A large output is often fresh memory, and faulting it in page by page takes longer than the pass.
+// So ask for huge pages, and have the small ones at its ends mapped at once. Both are only hints.
+void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* tensor) {
+#ifdef __linux__
+  constexpr Index kLeastBytes = 256 << 10, kHugePage = 2 << 20;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
   const Index bytes = call.shape.elements() * size_of(call.dtype);
-  if (!tensor || bytes < 2 * kHugePage) return;
-  const Index begin = ceil_div(Index(tensor), kHugePage) * kHugePage;
-  const Index end = (Index(tensor) + bytes) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // A hint: it may fail.
+  if (!tensor || bytes < kLeastBytes) return;
+  static const Index page = sysconf(_SC_PAGESIZE);
+  const auto advise = [](Index begin, Index end, int advice) {
+    if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+  };
+  const Index begin = ceil_div(Index(tensor), page) * page,
+              end = (Index(tensor) + bytes) / page * page;
+  unsigned char is_mapped = 0;
+  if (mincore(reinterpret_cast<void*>(end - page), page, &is_mapped) || is_mapped & 1) return;
+  const Index huge_begin = lesser(ceil_div(begin, kHugePage) * kHugePage, end);
+  const Index huge_end = greater(end / kHugePage * kHugePage, huge_begin);
+  advise(huge_begin, huge_end, MADV_HUGEPAGE);
+  advise(begin, huge_begin, kPopulateWrite);
+  advise(huge_end, end, kPopulateWrite);
 #endif
 }
 
@@ -74,8 +87,8 @@ template <class Direction>
 void run(const Call& call, Reduce* reduce, Map* map, int threads) {
   const Tiling tiling(call.shape, threads);
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
-  if (reduces) store_header(call), request_huge_pages(call, call.grad_residual);
-  if (maps) request_huge_pages(call, call.result);
+  if (reduces) store_header(call), prepare_pages(call, call.grad_residual);
+  if (maps) prepare_pages(call, call.result);
 
   const auto reduce_block = [&](const Block& block, Sums* sums) {
     Terms<float> terms[kMaxColumns];

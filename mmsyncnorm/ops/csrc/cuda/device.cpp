@@ -35,14 +35,20 @@ Variant Variant::of(const Call& call) {
   return widest_variant(call.shape, call.dtype, address_bits);
 }
 
-Device::Device(const char* driver_path, int ordinal) : driver_(driver_path) {
-  constexpr int kMultiprocessorCount = 16, kMaxThreadsPerMultiprocessor = 39;
-  int device, multiprocessors, threads;
+Device::Device(const char* driver_path, int ordinal, bool single_kernel)
+    : driver_(driver_path), single_kernel_(single_kernel) {
+  constexpr int kMultiprocessorCount = 16, kL2CacheSize = 38, kMaxThreadsPerMultiprocessor = 39;
+  int device;
   driver_.get_device(&device, ordinal);
   driver_.retain_primary_context(&context_, device);
-  driver_.get_attribute(&multiprocessors, kMultiprocessorCount, device);
-  driver_.get_attribute(&threads, kMaxThreadsPerMultiprocessor, device);
-  blocks_to_fill_ = Index(multiprocessors) * threads / kThreads;
+  const auto attribute = [&](int which) {
+    int value;
+    driver_.get_attribute(&value, which, device);
+    return Index(value);
+  };
+  multiprocessors_ = attribute(kMultiprocessorCount);
+  blocks_to_fill_ = multiprocessors_ * attribute(kMaxThreadsPerMultiprocessor) / kThreads;
+  cache_bytes_ = attribute(kL2CacheSize);
 }
 
 Grid Device::plan(const Shape& shape, const Variant& variant) const {
@@ -77,6 +83,20 @@ Grid Device::plan(const Call& call) const {
   return grid;
 }
 
+// A block that owns its columns needs nothing from the others, and finds its data in the L2 cache
+// for the second pass. That pays where the unsplit blocks still occupy every multiprocessor.
+bool Device::runs_whole(const Call& call, Grid& grid) const {
+  if (!single_kernel_ || call.stages != kBoth) return false;
+  const Index packs = grid.packs_per_split * grid.splits;
+  const Index block_bytes =
+      2 * packs * grid.columns * Variant::of(call).width * size_of(call.dtype);
+  const bool fits = packs <= grid.members * kMostPacksPerThread &&
+                    block_bytes * lesser(grid.tiles, 2 * multiprocessors_) <= cache_bytes_;
+  if (grid.splits > 1 && !(fits && grid.tiles >= multiprocessors_)) return false;
+  grid.packs_per_split = packs, grid.splits = 1;
+  return true;
+}
+
 Index Device::workspace_size(const Shape& shape, Dtype dtype) const {
   Index splits = 1;
   for (const Index alignment : {16, 2 * size_of(dtype), size_of(dtype)})
@@ -99,9 +119,12 @@ const Module* Device::load(const Variant& variant, const void* image) {
     driver_.get_function(&function, module, name);
     return function;
   };
-  const Module kernels{kernel("moments"),        kernel("add_moments"), kernel("normalize"),
-                       kernel("update_running"), kernel("grad_sums"),   kernel("add_grad_sums"),
-                       kernel("grad_input"),     kernel("add_groups")};
+  const Module kernels{
+      {kernel("moments"), kernel("add_moments"), kernel("normalize"), kernel("whole_forward")},
+      {kernel("grad_sums"), kernel("add_grad_sums"), kernel("grad_input"),
+       kernel("whole_backward")},
+      kernel("update_running"),
+      kernel("add_groups")};
   return &modules_.emplace(variant, kernels).first->second;
 }
 
@@ -111,27 +134,31 @@ void Device::launch(Handle kernel, Index blocks, Call call, Grid grid, Handle st
   driver_.launch(kernel, unsigned(blocks), 1, 1, kThreads, 1, 1, 0, stream, arguments, nullptr);
 }
 
-void Device::reduce(Handle kernel, Handle add_partials, const Call& call, const Grid& grid,
-                    Handle stream) const {
-  launch(kernel, grid.tiles * grid.splits, call, grid, stream);
-  if (grid.splits > 1)
-    launch(add_partials, ceil_div(call.shape.stats(), kThreads / kPartialTeam), call, grid, stream);
+Grid Device::run_passes(const Module::Direction& kernels, const Call& call, Handle stream) const {
+  Grid grid = plan(call);
+  if (runs_whole(call, grid)) {
+    launch(kernels.whole, grid.tiles, call, grid, stream);
+    return grid;
+  }
+  const Index blocks = grid.tiles * grid.splits;
+  if (call.stages & kReduce) launch(kernels.reduce, blocks, call, grid, stream);
+  if (call.stages & kReduce && grid.splits > 1)
+    launch(kernels.add_partials, ceil_div(call.shape.stats(), kThreads / kPartialTeam), call, grid,
+           stream);
+  if (call.stages & kMap) launch(kernels.map, blocks, call, grid, stream);
+  return grid;
 }
 
 void Device::forward(const Call& call, const Module& module, Handle stream) const {
   const ContextGuard guard(driver_, context_);
-  const Grid grid = plan(call);
-  if (call.stages & kReduce) reduce(module.moments, module.add_moments, call, grid, stream);
-  if (call.stages & kMap) launch(module.normalize, grid.tiles * grid.splits, call, grid, stream);
+  const Grid grid = run_passes(module.forward, call, stream);
   if (call.stages & kMap && (Forward::tracks(call) || call.batches) && !tracks_in_passing(call))
     launch(module.update_running, 1, call, grid, stream);
 }
 
 void Device::backward(const Call& call, const Module& module, Handle stream) const {
   const ContextGuard guard(driver_, context_);
-  const Grid grid = plan(call);
-  if (call.stages & kReduce) reduce(module.grad_sums, module.add_grad_sums, call, grid, stream);
-  if (call.stages & kMap) launch(module.grad_input, grid.tiles * grid.splits, call, grid, stream);
+  const Grid grid = run_passes(module.backward, call, stream);
   if (call.stages & kReduce && call.shape.groups != 1 &&
       (call.grad_weight.data || call.grad_bias.data))
     launch(module.add_groups, ceil_div(call.shape.channels, kThreads), call, grid, stream);

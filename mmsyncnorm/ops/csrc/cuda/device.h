@@ -25,13 +25,16 @@ struct Variant {
 };
 
 struct Module {
-  Handle moments, add_moments, normalize, update_running;
-  Handle grad_sums, add_grad_sums, grad_input, add_groups;
+  struct Direction {
+    Handle reduce, add_partials, map, whole;
+  } forward, backward;
+  Handle update_running, add_groups;
 };
 
 class Device {
  public:
-  Device(const char* driver_path, int ordinal);
+  // With `single_kernel`, a local layer whose channels are short runs one kernel each way.
+  Device(const char* driver_path, int ordinal, bool single_kernel);
 
   // Doubles that a call of this shape needs: its message, then its partial sums.
   Index workspace_size(const Shape& shape, Dtype dtype) const;
@@ -46,13 +49,14 @@ class Device {
  private:
   Grid plan(const Shape& shape, const Variant& variant) const;
   Grid plan(const Call& call) const;
+  bool runs_whole(const Call& call, Grid& grid) const;
   void launch(Handle kernel, Index blocks, Call call, Grid grid, Handle stream) const;
-  void reduce(Handle kernel, Handle add_partials, const Call& call, const Grid& grid,
-              Handle stream) const;
+  Grid run_passes(const Module::Direction& kernels, const Call& call, Handle stream) const;
 
   Driver driver_;
   Handle context_;
-  Index blocks_to_fill_;
+  Index multiprocessors_, blocks_to_fill_, cache_bytes_;
+  bool single_kernel_;
   std::map<Variant, Module> modules_;
 };
 

@@ -141,6 +141,19 @@ KERNEL(grad_sums) { grad_sums_pass(call, grid, ascending(call, grid)); }
 KERNEL(add_grad_sums) { add_partials<Backward>(call, grid); }
 KERNEL(grad_input) { grad_input_pass(call, descending(call, grid)); }
 
+// Without splits, each thread reads back only what it wrote itself, so no fence is needed.
+KERNEL(whole_forward) {
+  const Walk walk = ascending(call, grid);
+  moments_pass(call, grid, walk);
+  normalize_pass(call, walk);
+}
+
+KERNEL(whole_backward) {
+  const Walk walk = ascending(call, grid);
+  grad_sums_pass(call, grid, walk);
+  grad_input_pass(call, walk);
+}
+
 // One block, so that every thread has read the batch counter before it moves.
 KERNEL(update_running) {
   if (Forward::tracks(call))

@@ -1,0 +1,101 @@
+"""The route for CPU ranks on one machine.
+
+The memory is an anonymous file, which the other ranks open through ``/proc``. It has no name in
+any file system, so nothing is left behind however the ranks end.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import uuid
+from contextlib import suppress
+from datetime import timedelta
+from typing import IO, Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from ..log import warn_once
+from .all_reduce import Label, Mismatch
+
+_MISMATCH, _DIED = 1, 2  # Of csrc/shared_sum.h.
+
+
+class SharedMemoryRoute:
+    name = 'shared memory'
+
+    def __init__(
+        self, file: IO[bytes], group: dist.ProcessGroup, timeout: timedelta, check_order: bool
+    ) -> None:
+        from ..ops import _C
+
+        self.file, self.check_order, self._sum = file, check_order, _C.shared_sum
+        self.memory = mmap.mmap(file.fileno(), _C.shared_memory_size(group.size()))
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group.rank())
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.seconds = timeout.total_seconds()
+        self.group = address, group.rank(), group.size(), file.fileno(), self.seconds
+        self.failure: str | None = None
+
+    def sum(self, group: dist.ProcessGroup, message: Tensor, label: Label) -> Tensor:
+        if self.failure is None:
+            # Stands if the wait is interrupted, after which this rank is out of step for good.
+            self.failure = 'an earlier exchange was interrupted'
+            tag = label.tag if self.check_order else 0
+            status, rank = self._sum(self.group, tag, message.data_ptr(), message.numel())
+            self.failure = None
+            if status == _MISMATCH:
+                raise Mismatch
+            if not status:
+                return message
+            what = 'has ended' if status == _DIED else f'did not come in {self.seconds:.0f} s'
+            self.failure = f'rank {rank} of the group {what}'
+        raise RuntimeError(
+            f'Cannot synchronise {label.description}: {self.failure}. Look in the log of each '
+            'rank, and run every synchronised layer on every rank.'
+        )
+
+
+def _gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def _create(ranks: int) -> tuple[IO[bytes], str]:
+    from ..ops import _C
+
+    name = f'mmsyncnorm-{uuid.uuid4().hex}'
+    file = os.fdopen(os.memfd_create(name), 'r+b')
+    os.posix_fallocate(file.fileno(), 0, _C.shared_memory_size(ranks))
+    return file, name
+
+
+def _attach(path: str, name: str) -> IO[bytes]:
+    # On another machine, or in another container, that path is some other process's file.
+    if name not in os.readlink(path):
+        raise FileNotFoundError(path)
+    return open(path, 'r+b')
+
+
+def agree_on_route(
+    group: dist.ProcessGroup, timeout: timedelta, is_wanted: bool, check_order: bool
+) -> tuple[SharedMemoryRoute | None, bool]:
+    """Return the route if every rank can take it, and whether every rank wants the order checked."""
+    file, address, route = None, None, None
+    unavailable = OSError, ImportError, AttributeError  # memfd_create is Linux's.
+    if is_wanted and group.rank() == 0:
+        with suppress(*unavailable):
+            file, name = _create(group.size())
+            address = f'/proc/{os.getpid()}/fd/{file.fileno()}', name
+    addresses, wishes, checks = zip(*_gather(group, (address, is_wanted, check_order)))
+    if not all(wishes):
+        return None, all(checks)
+    if addresses[0] is not None:
+        with suppress(*unavailable):
+            route = SharedMemoryRoute(file or _attach(*addresses[0]), group, timeout, all(checks))
+    if not all(_gather(group, route is not None)):
+        warn_once('These CPU ranks cannot share memory, so they use the slower all-reduce.')
+        route = None
+    return route, all(checks)

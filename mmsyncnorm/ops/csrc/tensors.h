@@ -1,0 +1,84 @@
+// Reads tensors through their Python interface, which is faster from here than from Python.
+#pragma once
+#include "python.h"
+// Python.h must come first.
+#include <memory>
+
+namespace mmsyncnorm::python {
+
+using Owned = std::unique_ptr<PyObject, void (*)(PyObject*)>;
+
+inline Owned owned(PyObject* object) {
+  if (!object) throw ErrorIsSet{};
+  return {object, Py_DecRef};
+}
+
+// What we need of torch, handed over once by ops/native.py.
+struct Torch {
+  PyObject *read_address, *write_address, *stride;  // Unbound methods.
+  PyObject* dtypes[4];                              // Those of Dtype, then int64.
+  PyObject *dtype_name, *shape_name, *device_name;
+
+  static Torch& get() {
+    static Torch torch;
+    return torch;
+  }
+
+  void remember(Arguments& arguments) {
+    for (PyObject** slot : {&read_address, &write_address, &stride})
+      *slot = Py_NewRef(arguments.object());
+    for (PyObject*& dtype : dtypes) dtype = Py_NewRef(arguments.object());
+    dtype_name = PyUnicode_InternFromString("dtype");
+    shape_name = PyUnicode_InternFromString("shape");
+    device_name = PyUnicode_InternFromString("device");
+  }
+
+  // A position in `dtypes`, or -1.
+  int dtype_of(PyObject* tensor) const {
+    const Owned dtype = owned(PyObject_GetAttr(tensor, dtype_name));
+    for (int i = 0; i < 4; ++i)
+      if (dtypes[i] == dtype.get()) return i;
+    return -1;
+  }
+
+  bool has(PyObject* tensor, PyObject* name, PyObject* expected) const {
+    const int equal =
+        PyObject_RichCompareBool(owned(PyObject_GetAttr(tensor, name)).get(), expected, Py_EQ);
+    if (equal < 0) throw ErrorIsSet{};
+    return equal;
+  }
+
+  void* address_of(PyObject* tensor, bool writes, bool needs_memory) const {
+    if (tensor == Py_None) return nullptr;
+    const Owned address =
+        owned(PyObject_CallFunctionObjArgs(writes ? write_address : read_address, tensor, nullptr));
+    PyObject* item = address.get();
+    return Arguments(&item, 1).address(needs_memory);
+  }
+
+  // The tensor must have passed `state_fits`.
+  Vector vector(PyObject* tensor, bool writes, Index channels) const {
+    if (tensor == Py_None) return {};
+    const Owned strides = owned(PyObject_CallFunctionObjArgs(stride, tensor, nullptr));
+    return {address_of(tensor, writes, channels > 0), Arguments(strides.get()).integer(),
+            Dtype(dtype_of(tensor))};
+  }
+
+  // Whether the weight, bias, running mean, running variance and counter are all as usual.
+  bool state_fits(Arguments state, PyObject* shape, PyObject* device, int dtype) const {
+    for (int i = 0; i < 4; ++i) {
+      PyObject* vector = state.object();
+      if (vector == Py_None) continue;
+      address_of(vector, false, false);  // Raises for what is not a dense tensor.
+      const int own = dtype_of(vector);
+      if ((own != dtype && own != int(Dtype::float32)) || !has(vector, shape_name, shape) ||
+          !has(vector, device_name, device))
+        return false;
+    }
+    PyObject* counter = state.object();
+    return counter == Py_None || (dtype_of(counter) == 3 && has(counter, device_name, device) &&
+                                  has(counter, shape_name, owned(PyTuple_New(0)).get()));
+  }
+};
+
+}  // namespace mmsyncnorm::python

@@ -1,5 +1,6 @@
 """Exact, fast and memory-saving normalisation layers. Importing registers them with mmengine."""
 
+from . import dependencies as dependencies
 from . import functional
 from .conversion import convert, revert
 from .fusion import fuse

@@ -7,46 +7,11 @@ import sys
 from importlib import import_module
 
 import torch
-from torch import Tensor
 
-from .core.checks import make_options
-from .ops import Passes, Saved, State
 from .ops.backends import REFERENCE, backend_for
+from .ops.probation import Probation
+from .ops.self_check import SHAPES, TOLERANCES, worst_error
 from .version import __version__
-
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
-SHAPE = (3, 16, 40, 44)  # Large enough that a GPU splits each channel over blocks.
-# Activation, per sample, backward from the output, residual.
-CASES = [
-    ('elu', False, False, False),
-    ('none', True, False, False),
-    ('leaky_relu', False, True, False),
-    ('relu', False, False, True),
-]
-
-
-def run_passes(passes: Passes, x: Tensor, dy: Tensor, case: tuple) -> list[Tensor]:
-    activation, per_sample, from_output, has_residual = case
-    options = make_options(activation, None, 1e-5, 0.1, True, per_sample=per_sample)
-    ramp = torch.linspace(0.5, 1.5, x.size(1), device=x.device)
-    state = State(ramp, ramp - 1, torch.zeros_like(ramp), torch.ones_like(ramp))
-    y, table = passes.normalize(options, x, None, state, dy if has_residual else None, from_output)
-    saved = Saved(y if from_output else x, table, y if has_residual else None, from_output)
-    # The gradient vanishes at the kink, where rounding decides the side.
-    gradients = passes.gradients(options, saved, dy * y.abs(), (torch.float32, torch.float32))
-    return [tensor for tensor in (y, *gradients, *state[2:]) if tensor is not None]
-
-
-def worst_error(device: torch.device, dtype: torch.dtype, layout: torch.memory_format) -> float:
-    values = torch.randn(2, *SHAPE, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    x, dy = (tensor.contiguous(memory_format=layout) for tensor in (values[0] + 3, values[1]))
-    errors = []
-    for case in CASES:
-        actual = run_passes(backend_for(device).bind(x, case[1]), x, dy, case)
-        expected = run_passes(REFERENCE.bind(x, case[1]), x, dy, case)
-        for ours, truth in zip(actual, expected):
-            errors.append((ours.double() - truth.double()).norm() / truth.double().norm())
-    return float(torch.stack(errors).max())
 
 
 def check_device(device: torch.device) -> bool:
@@ -56,12 +21,13 @@ def check_device(device: torch.device) -> bool:
     if backend is REFERENCE:
         print('  no kernels to check')
         return True
+    bind = backend.bind.bind if isinstance(backend.bind, Probation) else backend.bind
     passed = True
-    layouts = {'channels-first': torch.contiguous_format, 'channels-last': torch.channels_last}
-    for (dtype, tolerance), layout in itertools.product(TOLERANCES.items(), layouts):
-        error = worst_error(device, dtype, layouts[layout])
+    for (dtype, tolerance), last in itertools.product(TOLERANCES.items(), (False, True)):
+        errors = [worst_error(bind, device, dtype, last, width) for width in SHAPES]
+        error, layout = float(torch.tensor(errors).max()), 'last' if last else 'first'
         verdict = 'ok' if error <= tolerance else f'MISMATCH (the limit is {tolerance})'
-        print(f'  {dtype!s:15} {layout:15} error {error:.1e}  {verdict}')
+        print(f'  {dtype!s:15} channels-{layout:6} error {error:.1e}  {verdict}')
         passed &= error <= tolerance
     return passed
 

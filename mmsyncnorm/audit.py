@@ -75,6 +75,9 @@ def audit(runner: Any) -> None:
     runner._mmsyncnorm_audited = True
     if runner.cfg.get('sync_bn') and any(_batch_layers_in(runner.cfg.get('model'))):
         runner.logger.warning("sync_bn replaces mmsyncnorm's layers with slower ones. Remove it.")
+    checkpoints = any(getattr(module, 'with_cp', False) for module in runner.model.modules())
+    if checkpoints and runner.cfg.get('find_unused_parameters'):
+        runner.logger.warning('DDP fails with both with_cp and find_unused_parameters. Use one.')
     paths = activated_before_an_add(getattr(runner.model, 'module', runner.model))
     if paths:
         runner.logger.warning(

@@ -53,5 +53,5 @@ def constant_when_compiling(function: Function) -> Function:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """``function.apply`` less the microseconds it spends on torch.func, which we route elsewhere."""
+    """``function.apply`` without its work for torch.func, which never gets this far."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -16,7 +16,8 @@ def environment():
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
         port = probe.getsockname()[1]
-    own = {'PYTHON': sys.executable, 'PORT': str(port), 'GLOO_SOCKET_IFNAME': 'lo'}
+    path = f'{Path(sys.executable).parent}:{os.environ["PATH"]}'
+    own = {'PATH': path, 'PYTHON': sys.executable, 'PORT': str(port), 'GLOO_SOCKET_IFNAME': 'lo'}
     return {**os.environ, **own, 'CUDA_VISIBLE_DEVICES': '', 'OMP_NUM_THREADS': '1'}
 
 
@@ -37,3 +38,7 @@ def tool(name, *arguments):
     """Run a tool in this process, which saves importing torch again."""
     with mock.patch.object(sys, 'argv', [name, *map(str, arguments)]):
         runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')
+
+
+def snippets(page, language):
+    return re.findall(rf'```{language}\n(.*?)```', (ROOT / page).read_text(), re.DOTALL)

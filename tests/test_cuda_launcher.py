@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import backends
 import emulation
@@ -9,9 +10,12 @@ import pytest
 import torch
 from truth import channels_last, check_step, randomised, step
 
+import mmsyncnorm.__main__ as self_check
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.ops import nvrtc
-from mmsyncnorm.ops.backends import REFERENCE, backend_for
+from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for
+from mmsyncnorm.ops.native import NativePasses
+from mmsyncnorm.ops.probation import Probation
 
 
 def test_a_new_thread_gets_the_devices_context_and_the_stream_is_torchs():
@@ -59,6 +63,35 @@ def test_alignment_and_extent_reach_every_variant():
                 for x in (memory.view(2, 8, 8, 8), memory.view(2, 8, 8, 8).movedim(-1, 1)):
                     check_step(randomised(NaiveSyncBatchNorm2d(8, activation='elu')), x)
     assert used == set(nvrtc.VARIANTS)
+
+
+def test_kernels_serve_only_after_passing_their_check(caplog):
+    real, compiled = NativePasses.gradients, []
+
+    def record(*variant):
+        compiled.append(variant)
+        return emulation.image(*variant) if variant[0] != 1 else b'not an image'
+
+    def wrong_in_channels_last(passes, *arguments):
+        dx, *others = real(passes, *arguments)
+        return dx * (1.01 if passes.inner == 1 else 1), *others
+
+    probation = Probation(emulation.backend(compile=record).bind)
+    x = torch.randn(2, 6, 4, 5)
+    with mock.patch.object(NativePasses, 'gradients', wrong_in_channels_last):
+        assert type(probation(x, False)) is NativePasses and not caplog.text
+        assert compiled == [(0, 4, 0)]  # The variant that x itself needs.
+        with backends.use(Backend('on probation', probation)):
+            check_step(NaiveSyncBatchNorm2d(6), channels_last(x))
+            check_step(NaiveSyncBatchNorm2d(6), x.half())
+    assert 'failed their check: a relative error of 1.0e-02' in caplog.text
+    assert 'failed their check: cuModuleLoadData failed' in caplog.text
+
+
+@backends.needs_gpu
+def test_the_real_kernels_pass_their_check():
+    # Without this, the other GPU tests could pass on the reference.
+    assert backend_for(torch.device('cuda', 0)) is not REFERENCE and self_check.main() == 0
 
 
 def test_a_device_without_kernels_is_reported(caplog):

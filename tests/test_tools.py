@@ -28,6 +28,12 @@ def train(config, folder, steps, *options, settings=()):
     return max(folder.glob('*/*.log')).read_text()
 
 
+def evaluate(config, checkpoint, folder):
+    with mock.patch.dict(MMLogger._instance_dict, clear=True):
+        tool('test.py', config, checkpoint, '--work-dir', folder)
+    return max(folder.glob('*/*.log')).read_text()
+
+
 def children(pid):
     files = Path(f'/proc/{pid}/task').glob('*/children')
     return [int(child) for file in files for child in file.read_text().split()]
@@ -48,13 +54,16 @@ def test_the_demo_is_killed_resumes_and_beats_local_batch_norm(tmp_path):
     assert 'resumed epoch: 0, iter: 500' in output and 'with: CPU kernels' in output
     accuracy = logged('accuracy', output)[-1]
     assert accuracy >= 95
+    early = evaluate(DIGITS, tmp_path / 'iter_500.pth', tmp_path / 'early')
+    early_accuracy = logged('accuracy', early)[-1]
     checkpoint = tmp_path / 'iter_2000.pth'
-    output = run(sys.executable, 'tools/test.py', DIGITS, checkpoint, '--work-dir', tmp_path)
+    output = evaluate(DIGITS, checkpoint, tmp_path / 'final')
     assert logged('accuracy', output) == [accuracy]
 
     twin = DIGITS.with_name('local_bn.py')
-    output = run('tools/dist_train.sh', twin, 2, '--work-dir', tmp_path / 'local')
-    assert logged('accuracy', output)[-1] < accuracy - 10
+    shorter = '--cfg-options', 'train_cfg.max_iters=500'
+    output = run('tools/dist_train.sh', twin, 2, '--work-dir', tmp_path / 'local', *shorter)
+    assert logged('accuracy', output)[-1] < early_accuracy - 10
 
 
 def test_amp_reaches_the_kernels_in_half_precision(tmp_path):

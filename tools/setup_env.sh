@@ -1,7 +1,10 @@
-# Sourced by demo.sh and run_tests.sh: installs the checkout, with the extras in $1, into .venv.
-# TORCH names the torch to install there.
+# Sourced by the other scripts: installs the checkout, with the extras in $1, into .venv.
+# TORCH names the torch to install there, with any packages that must match it.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 [[ -x .venv/bin/python ]] || python3 -m venv .venv
 source .venv/bin/activate
-python -m pip install --quiet "${TORCH:-torch==2.13.0}"
-python -m pip install --quiet --editable ".[$1]"
+if [[ ,${MMSYNCNORM_INSTALLED:-}, != *,$1,* ]]; then  # A calling script may have done it.
+  python -m pip install --quiet --no-compile ${TORCH:-torch==2.13.0}
+  python -m pip install --quiet --no-compile --editable ".[$1]"
+  export MMSYNCNORM_INSTALLED=$1
+fi

@@ -136,7 +136,7 @@ def may_open() -> bool:
             'Norm outputs are not recomputed under checkpointing or other saved-tensor hooks.'
         )
         return False
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -38,7 +38,8 @@ class JointNormalization(torch.autograd.Function):
     def forward(ctx: Any, jobs: list[Job], *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.jobs, shards = jobs, list(zip(jobs, tensors[::3]))
         moments = [job.passes.moments(job.options, x) for job, x in shards]
-        outputs, saved = [], []
+        outputs: list[Tensor] = []
+        saved: list[Tensor | None] = []
         for (job, x), total in zip(shards, _pool(moments, jobs[0].link, 'forward')):
             invertible = job.inversion is not None
             y, table = job.passes.normalize(job.options, x, total, job.state, None, invertible)
@@ -73,7 +74,8 @@ def _run_together(
         raise ValueError('Replicas of one layer differ in their channels or options. Match them.')
     if link is None and sum(offer.passes.count for offer in offers) == 1:
         raise single_value_error(max(offer.x.shape for offer in offers), per_sample=False)
-    jobs, tensors, moved = [], [], set()
+    jobs, moved = [], set()
+    tensors: list[Tensor | None] = []
     for x, passes, options, state, inversion in offers:
         buffer = None if state.running_mean is None else state.running_mean.data_ptr()
         if not moves_buffers or buffer in moved:  # Replicas on one device may share their buffers.

@@ -1,11 +1,8 @@
-"""The models, data and metrics of the demo configs. They need the ``demo`` extra."""
+"""The models, data and metric of the demo configs. They need the ``demo`` extra."""
 
-from importlib.util import find_spec
+from ..dependencies import require
+from . import metric as metric
 
-for _package in ('mmcv', 'sklearn', 'skimage'):
-    if find_spec(_package) is None:
-        raise ImportError(f'The demos need {_package}. In the checkout, run: pip install ".[demo]"')
-
-from . import metric as metric  # noqa: E402
+require(('mmcv', 'sklearn', 'skimage'), 'For the demos, run in the checkout: pip install ".[demo]"')
 
 __all__: list[str] = []

@@ -51,8 +51,9 @@ class DeblurNet(BaseModel):
         self.correction = nn.Sequential(*stages, ConvModule(16, 1, 3, act_cfg=None, **options))
 
     def init_weights(self) -> None:
-        for module in self.correction:
-            module.conv.reset_parameters()
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                module.reset_parameters()
         for parameter in self.correction[-1].parameters():
             nn.init.zeros_(parameter)
 

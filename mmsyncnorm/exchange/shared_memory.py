@@ -82,7 +82,7 @@ def _attach(path: str, name: str) -> IO[bytes]:
 def agree_on_route(
     group: dist.ProcessGroup, timeout: timedelta, is_wanted: bool, check_order: bool
 ) -> tuple[SharedMemoryRoute | None, bool]:
-    """Return the route if every rank can take it, and whether every rank wants the order checked."""
+    """Return the route if every rank can take it, and whether all want the order checked."""
     file, address, route = None, None, None
     unavailable = OSError, ImportError, AttributeError  # memfd_create is Linux's.
     if is_wanted and group.rank() == 0:

@@ -138,9 +138,9 @@ def fused_class(base: Any) -> type:
     return type(base)(base.__name__, (base,), {**members, '__module__': base.__module__})
 
 
-def install(module: nn.Module, recomputes: bool, defers: bool) -> None:
+def install(module: Any, recomputes: bool, defers: bool) -> None:
     vars(module)['_fusion'] = Fusion(module, recomputes, defers)
-    module.__class__ = fused_class(type(module))
+    module.__class__ = fused_class(module.__class__)
 
 
 def uninstall(module: Any) -> None:

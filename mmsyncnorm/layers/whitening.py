@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ def is_in_a_graph(x: Tensor) -> bool:
 
 
 class Whitening(Synchronised, Replicated):
+    weight: Any
     running_mean: Tensor
     running_cov_isqrt: Tensor
 

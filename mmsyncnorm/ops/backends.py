@@ -12,6 +12,7 @@ from ..log import warn_once
 from ..settings import switch
 from . import kernel_cache, nvrtc
 from .passes import Passes
+from .probation import Probation
 from .reference import ReferencePasses
 
 
@@ -48,7 +49,7 @@ def cuda_backend(index: int) -> Backend:
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Backend(
         f'CUDA kernels (sm_{architecture}, NVRTC {version})',
-        partial(NativePasses, target=gpu, threads_or_stream=stream),
+        Probation(partial(NativePasses, target=gpu, threads_or_stream=stream)),
     )
 
 

@@ -49,6 +49,11 @@ class NativePasses(Passes):
     def _workspace(self) -> Tensor:
         return torch.empty(self.workspace_size, dtype=torch.float64, device=self.device)
 
+    def _vector(self, dtype: torch.dtype | None) -> Tensor | None:
+        if dtype is None:
+            return None
+        return torch.empty_strided((self.channels,), (1,), dtype=dtype, device=self.device)
+
     def _message_in(self, workspace: Tensor) -> Tensor:
         if self.workspace_size == self.message_size:
             return workspace
@@ -106,10 +111,7 @@ class NativePasses(Passes):
         if table.dtype is not torch.float32 or not table.is_contiguous():  # A hook packed it.
             table = table.float().contiguous()
         dx = torch.empty_like(values) if stages & MAP else None
-        weight_type, bias_type = types
-        shape, device = self.usual_state[0], self.device
-        weight = weight_type and torch.empty_strided(shape, (1,), dtype=weight_type, device=device)
-        bias = bias_type and torch.empty_strided(shape, (1,), dtype=bias_type, device=device)
+        weight, bias = self._vector(types[0]), self._vector(types[1])
         residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,

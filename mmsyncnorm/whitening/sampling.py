@@ -41,8 +41,8 @@ class Sampling(NamedTuple):
         """
         axes = len(self.kernel)
         if all(kernel == 1 for kernel in self.kernel):
-            sampled = padded[(..., *[slice(None, None, step) for step in self.step])]
-            return sampled.transpose(0, 1)[(slice(None), *[None] * axes)]
+            sampled = padded[tuple(slice(None, None, step) for step in (1, 1, *self.step))]
+            return sampled.transpose(0, 1).unflatten(0, (sampled.size(1), *self.kernel))
         for axis, span in enumerate(self.spans()):
             padded = padded.unfold(2 + axis, span, self.step[axis])[..., :: self.dilation[axis]]
         return padded.permute(1, *range(2 + axes, 2 + 2 * axes), 0, *range(2, 2 + axes))
@@ -65,7 +65,8 @@ class Sampling(NamedTuple):
             windows.copy_(rows)
         else:  # The windows overlap, but no two share the pixel at one offset.
             for offset in itertools.product(*map(range, self.kernel)):
-                windows[(slice(None), *offset)].add_(rows[(slice(None), *offset)])
+                index: list[slice | int] = [slice(None), *offset]
+                windows[tuple(index)].add_(rows[tuple(index)])
         for axis, amount in enumerate(self.padding, 2):
             padded = padded.narrow(axis, amount, x.size(axis))
         return padded.to(x.dtype)

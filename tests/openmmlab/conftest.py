@@ -88,8 +88,10 @@ def data(tmp_path_factory):
 @pytest.fixture
 def small_config(data, tmp_path):
     def write(package, variant):
-        (base,) = (ROOT / 'configs' / package).glob(f'*_{variant}.py')
-        path = tmp_path / f'{package}_{variant}.py'
+        """``variant`` is the end of one of our configs' names, or another config's path."""
+        ours = isinstance(variant, str)
+        (base,) = (ROOT / 'configs' / package).glob(f'*_{variant}.py') if ours else [variant]
+        path = tmp_path / 'small.py'
         settings = f'root = {str(data)!r}\nwork_dir = {str(tmp_path)!r}\nrandomness = dict(seed=0)'
         path.write_text(f'_base_ = {str(base)!r}\n{settings}\n{SMALL[package]}')
         return path

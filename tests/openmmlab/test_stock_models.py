@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import logged, run
+from commands import ROOT, logged, run, snippets, tool
 from mmengine import Config, DefaultScope
 from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
@@ -41,16 +41,26 @@ def with_norm(config, norm_cfg):
 
 
 @pytest.mark.parametrize('package', PACKAGES)
-def test_our_launcher_trains_validates_and_resumes_on_two_ranks(package, small_config):
-    config = small_config(package, 'inplace')
-    ema = 'custom_hooks=[{"type":"FuseNormHook"},{"type":"EMAHook"}]'
-    config.write_text(f'{config.read_text()}{ema}\n')
-    first = run('tools/dist_train.sh', config, 2)
-    assert 'fused backbone.layer2.0.bn2 + add + relu' in first and logged(METRICS[package], first)
-    (halfway,) = [*config.parent.glob('iter_2.pth'), *config.parent.glob('epoch_1.pth')]
-    second = run('tools/dist_train.sh', config, 2, '--resume', halfway)
-    assert 'iter: 2' in second and len(logged('loss', first)) == 4
-    assert len(logged('loss', second)) == 2 and all(map(math.isfinite, logged('loss', second)))
+def test_our_launcher_trains_and_validates_on_two_ranks(
+    package, small_config, tmp_path, monkeypatch
+):
+    """mmseg's run is the guide's, snippet by snippet."""
+    config_text, deployment = snippets('docs/guide.md', 'python')
+    _, training, testing = snippets('docs/guide.md', 'bash')
+    (tmp_path / 'guide.py').write_text(config_text)
+    base = tmp_path / 'guide.py' if package == 'mmseg' else 'inplace'
+    small_config(package, base).rename(tmp_path / 'my_config.py')
+    (tmp_path / 'tools').symlink_to(ROOT / 'tools')
+    output = run('bash', '-ec', training, cwd=tmp_path)
+    assert 'fused backbone.layer2.0.bn2 + add + relu' in output and logged(METRICS[package], output)
+    assert len(logged('loss', output)) == 4 and all(map(math.isfinite, logged('loss', output)))
+    if package == 'mmseg':
+        monkeypatch.chdir(tmp_path)
+        Path('work_dirs/mine/iter_4.pth').rename('work_dirs/mine/iter_40000.pth')
+        tool('test.py', *testing.split()[2:])
+        with mmengine_objects_allowed():
+            exec(deployment, scope := {})
+        assert type(scope['model'].backbone.layer1[0].bn1) is torch.nn.BatchNorm2d
 
 
 def plain_runner(rank, path, changes):
@@ -68,9 +78,9 @@ def plain_runner(rank, path, changes):
     return log, model.state_dict()
 
 
-@pytest.mark.parametrize('variant', ['sync', 'inplace', 'whitening'])
+@pytest.mark.parametrize('variant', ['sync', 'whitening'])
 @pytest.mark.parametrize('package', PACKAGES)
-def test_a_plain_runner_trains_each_variant(ranks, package, variant, small_config):
+def test_a_plain_runner_trains(ranks, package, variant, small_config):
     changes = {'model.backbone.with_cp': variant == 'sync'}
     (log, state), (_, other) = ranks(2).run(plain_runner, small_config(package, variant), changes)
     assert len(logged('loss', log)) == 4 and logged(METRICS[package], log)
@@ -78,6 +88,18 @@ def test_a_plain_runner_trains_each_variant(ranks, package, variant, small_confi
     torch.testing.assert_close(state, other, rtol=0, atol=0)
     assert state['backbone.layer3.0.bn1.num_batches_tracked'] == 4  # Checkpointing counts once.
     assert any('running_cov_isqrt' in key for key in state) == (variant == 'whitening')
+
+
+@pytest.mark.parametrize('package', PACKAGES)
+def test_resuming_with_an_ema(ranks, package, small_config, tmp_path):
+    config = small_config(package, 'inplace')
+    changes = {'custom_hooks': [{'type': 'FuseNormHook'}, {'type': 'EMAHook'}]}
+    ranks(2).run(plain_runner, config, changes)
+    (halfway,) = [*tmp_path.glob('iter_2.pth'), *tmp_path.glob('epoch_1.pth')]
+    changes.update(resume=True, load_from=str(halfway))
+    (log, state), _ = ranks(2).run(plain_runner, config, changes)
+    assert len(logged('loss', log)) == 2 and flat(state.values()).isfinite().all()
+    assert state['backbone.layer3.0.bn1.num_batches_tracked'] == 4
 
 
 def logits_and_gradients(model, x):
@@ -161,12 +183,11 @@ def test_a_bare_in_place_layer_has_right_gradients_and_is_named(package, with_cp
 def test_the_launcher_warns_of_the_default_activation_and_refuses_sync_bn(small_config):
     config = small_config('mmseg', 'sync')
     options = '--cfg-options', 'model.backbone.norm_cfg.type=inplaceABNSync', 'custom_hooks=None'
-    output = run(
-        sys.executable, 'tools/train.py', config, *options, 'train_dataloader.batch_size=2'
-    )
-    assert 'ruins pretrained weights: backbone.layer1.0.bn2' in output
-    with pytest.raises(AssertionError, match='error: sync_bn would drop'):
-        run(sys.executable, 'tools/train.py', config, *options, 'sync_bn=torch')
+    tool('train.py', config, *options, 'train_dataloader.batch_size=2', 'train_cfg.max_iters=1')
+    log = max(config.parent.glob('*/*.log')).read_text()
+    assert 'ruins pretrained weights: backbone.layer1.0.bn2' in log
+    with pytest.raises(SystemExit, match='error: sync_bn would drop'):
+        tool('train.py', config, *options, 'sync_bn=torch')
 
 
 # mmdet3d's other modules need a dozen more packages. This is the one that registers our names.

@@ -9,7 +9,7 @@ from torch import nn
 
 import mmsyncnorm
 
-from .layers import LAYOUTS, TorchSyncBatchNorm, draw, row_for, variants
+from .layers import LAYOUTS, Shape, TorchSyncBatchNorm, draw, row_for, variants
 from .measure import Case, Row, Settings, Step, allocated, check_agreement, training_step, wall_us
 from .resnet import resnet
 
@@ -41,7 +41,9 @@ def stack(norm: Norm, channels: int, depth: int = 8) -> nn.Module:
     )
 
 
-def stack_case(family: str, variant: tuple, settings: Settings) -> list[Row]:
+def stack_case(
+    family: str, variant: tuple[Shape, torch.dtype, str], settings: Settings
+) -> list[Row]:
     x, dy = draw(*variant, settings).requires_grad_(), draw(*variant, settings)
     models = {
         name: stack(norm, x.size(1)).to(settings.device)

@@ -1,0 +1,63 @@
+"""Lets CUDA kernels serve only after they have run correctly on this card, in this process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..compat import is_capturing
+from ..log import warn_once
+from .passes import Passes
+from .reference import ReferencePasses
+from .self_check import SHAPES, TOLERANCES, Bind, worst_error
+
+
+@contextmanager
+def _host_reads_allowed(x: Tensor) -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode() if x.is_cuda else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+class Probation:
+    """Checks each type, layout and pack width at its first use, which waits for the GPU once."""
+
+    def __init__(self, bind: Bind) -> None:
+        self.bind = bind
+        self.verdicts: dict[tuple[torch.dtype, bool, int], bool] = {}
+
+    def __call__(self, x: Tensor, per_sample: bool) -> Passes:
+        passes = self.bind(x, per_sample)
+        extent = passes.channels if passes.inner == 1 else passes.inner
+        widest = 16 // x.element_size()
+        width = max(SHAPES) if extent % widest == 0 else 2 - extent % 2
+        variant = x.dtype, passes.inner == 1, width
+        if variant not in self.verdicts:
+            if is_capturing(x):
+                warn_once('CUDA kernels first ran in a graph, unchecked. Warm up before capturing.')
+                return passes
+            self.verdicts[variant] = self._judge(x, variant)
+        return passes if self.verdicts[variant] else ReferencePasses(x, per_sample)
+
+    def _judge(self, x: Tensor, variant: tuple[torch.dtype, bool, int]) -> bool:
+        try:
+            with _host_reads_allowed(x):
+                error = worst_error(self.bind, x.device, *variant)
+            if error <= TOLERANCES[x.dtype]:
+                return True
+            fault = f'a relative error of {error:.1e}'
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except RuntimeError as failure:
+            fault = str(failure)
+        warn_once(
+            f'{x.device} runs the slow plain-torch reference for some {x.dtype} input, because '
+            f'the CUDA kernels failed their check: {fault}'
+        )
+        return False

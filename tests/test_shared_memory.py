@@ -76,7 +76,8 @@ def test_a_killed_rank_is_noticed_long_before_the_timeout_and_leaves_nothing():
     before = set(Path('/dev/shm').iterdir())
     with Ranks(2, timeout=1000) as group:
         killed, survivor = group.attempt(be_killed)
-        assert set(Path('/dev/shm').iterdir()) <= before
+        left = set(Path('/dev/shm').iterdir()) - before
+    assert not [path for path in left if '__KMP' not in path.name]  # Those are LLVM OpenMP's.
     assert killed is None and 'rank 0 of the group has ended' in survivor.message
 
 

@@ -67,7 +67,11 @@ def _create(ranks: int) -> tuple[IO[bytes], str]:
     from ..ops import _C
 
     name = f'mmsyncnorm-{uuid.uuid4().hex}'
-    file = os.fdopen(os.memfd_create(name), 'r+b')
+    # Some conda builds of Python lack os.memfd_create. The flag is MFD_CLOEXEC.
+    descriptor = ctypes.CDLL(None).memfd_create(name.encode(), 1)
+    if descriptor < 0:
+        raise OSError('memfd_create failed')
+    file = os.fdopen(descriptor, 'r+b')
     os.posix_fallocate(file.fileno(), 0, _C.shared_memory_size(ranks))
     return file, name
 

@@ -132,10 +132,10 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
     ) -> tuple[Tensor, Tensor]:
         groups, size, _ = matrix.shape
         filters = self.out_channels // groups
-        rows = weight.to(matrix.dtype).reshape(groups, filters, size, -1).mT
+        rows = weight.to(matrix.dtype).reshape(groups, filters, size, -1).transpose(2, 3)
         folded = rows.reshape(groups, -1, size) @ matrix
         offset = (folded @ mean).view(self.out_channels, -1).sum(1)
-        folded = folded.view(rows.shape).mT.reshape(weight.shape)
+        folded = folded.view(rows.shape).transpose(2, 3).reshape(weight.shape)
         return folded, -offset if bias is None else bias - offset
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -23,7 +23,7 @@ FAMILIES: dict[str, Callable[[int], nn.Module]] = {
 
 
 def tenfold(family: str, settings: Settings) -> list[Row]:
-    layer, side = FAMILIES[family](64).to(settings.device), 8 if settings.quick else 256
+    layer, side = FAMILIES[family](64).to(settings.device), 8 if settings.quick else 128
     steps = {}
     for name, samples in (('usual size', 2), ('ten times', 20)):
         x, dy = torch.randn(2, samples, 64, side, side, device=settings.device)

@@ -102,6 +102,10 @@ FLOWS = {
     'no gradients': (norm_without_gradients, []),
     'other activation': (lambda m, h, x: F.gelu(m.bn(h)), []),
     'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, []),
+    'steered by type': (
+        lambda m, h, x: F.elu(out) if torch.is_tensor(out := m.bn(h)) else F.relu(out),
+        [],
+    ),
     'checkpointed': (
         lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=False),
         [],

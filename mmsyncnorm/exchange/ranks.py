@@ -85,7 +85,7 @@ class Connection:
         self.ranks = group.size()
         backend: Any = group._get_backend(group._device_types[0])
         self.timeout: timedelta = backend.options._timeout
-        if group is dist.group.WORLD and self.ranks > 1:
+        if group is dist.group.WORLD:
             # On DDP's group, find_unused_parameters=True interleaves its collectives with ours.
             group = dist.new_group(timeout=self.timeout)
         self._group = weakref.ref(group)  # So that destroy_process_group() really ends it.
@@ -178,10 +178,9 @@ class DifferentiableSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, message: Tensor, link: Link, phase: str, anchor: Tensor | None) -> Tensor:
         ctx.arguments = link, f'backward of {phase}', anchor
-        return link.sum(message.clone(memory_format=torch.contiguous_format), phase)[
-            : message.numel()
-        ].clone()
+        total = link.sum(message.clone(memory_format=torch.contiguous_format), phase)
+        return total[: message.numel()].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return DifferentiableSum.apply(gradient.contiguous(), *ctx.arguments), None, None, None
+        return DifferentiableSum.apply(gradient, *ctx.arguments), None, None, None

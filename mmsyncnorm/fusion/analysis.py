@@ -106,8 +106,9 @@ class Analysis:
     def check_wait(self, first: fx.Node, consumer: fx.Node, last: fx.Node) -> None:
         """The norm moves from ``first`` to ``last``, so nothing between may affect it."""
         steps = self.nodes[self.places[first] : self.places[last] + 1]
-        if any(node.meta.get('checkpointed') for node in steps):
-            raise UnprovenError('it is checkpointed')
+        for node in steps:
+            if 'obstacle' in node.meta:
+                raise UnprovenError(node.meta['obstacle'])
         if first.meta['grad_enabled'] != last.meta['grad_enabled']:
             raise UnprovenError('gradients are switched on or off after it')
         for node in steps[1:-1]:

@@ -18,6 +18,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+# A stand-in for a tensor fails these, so the code that has them may take another branch.
+_TYPE_TESTS = {'isinstance', 'is_tensor'}
+
 
 def is_constant(value: object) -> bool:
     """Flags steer a forward. Anything else is traced as data."""
@@ -45,11 +48,13 @@ class Recorder(fx.proxy.GraphAppendingTracer):
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
         node = super().create_node(*args, **kwargs)
-        # Backward repeats a checkpointed function on its own, outside this forward.
-        frame: FrameType | None = sys._getframe()
+        frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not trace.__code__:
-            if frame.f_globals.get('__name__') == 'torch.utils.checkpoint':
-                node.meta['checkpointed'] = True
+            module = frame.f_globals.get('__name__', '')
+            if module == 'torch.utils.checkpoint':  # Backward repeats it outside this forward.
+                node.meta['obstacle'] = 'it is checkpointed'
+            elif not module.startswith('torch.') and _TYPE_TESTS & set(frame.f_code.co_names):
+                node.meta['obstacle'] = f'{frame.f_code.co_name} tests the types of its values'
             frame = frame.f_back
         node.meta['grad_enabled'] = torch.is_grad_enabled()
         return node

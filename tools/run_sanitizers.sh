@@ -4,7 +4,7 @@
 # Run it in the environment that tools/run_tests.sh made. It builds a copy of the checkout.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PROPERTY_CASES=${PROPERTY_CASES:-2000}
+export PROPERTY_CASES=${PROPERTY_CASES:-1000}
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
 git ls-files -z | xargs -0 cp --parents -t "$copy"

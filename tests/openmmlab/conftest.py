@@ -16,7 +16,7 @@ SMALL = {
 pipeline = [dict(type=step) for step in ('LoadImageFromFile', 'LoadAnnotations', 'PackSegInputs')]
 loader = dict(num_workers=0, persistent_workers=False, batch_size=1)
 train_dataloader = dict(dataset=dict(data_root=root, pipeline=pipeline), **loader)
-val_dataloader = train_dataloader
+val_dataloader = test_dataloader = train_dataloader
 model = dict(
     pretrained=None,
     data_preprocessor=dict(size=(64, 64)),

@@ -34,8 +34,7 @@ def normalize(
     if residual is not None:
         residual = passes.conform(residual)
     link = None if peers is None else peers.link()
-    if link is None:
-        options = steps.alone(options)
+    options = steps.options_for(link, options)
     state = steps.once_per_step(state, options)
     if not torch.is_grad_enabled():
         return steps.forward(passes, options, x, state, link, residual)[0]

@@ -48,7 +48,7 @@ def _empty_like_output(x: Tensor) -> Tensor:
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, residual, *buffers, group = arguments[:7]
     options, link = Options(*arguments[7:]), _link(weight, group)
-    options = steps.alone(options) if link is None else options
+    options = steps.options_for(link, options)
     x, passes = steps.prepare(x, options)
     buffers = [None if buffer is None else buffer.clone() for buffer in buffers]
     state = steps.once_per_step(State(weight, bias, *buffers), options)
@@ -68,7 +68,7 @@ def _forward_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 def _backward(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     output, weight, bias, needs, group = arguments[:5]
     options, link = Options(*arguments[5:]), _link(weight, group)
-    options = steps.alone(options) if link is None else options
+    options = steps.options_for(link, options)
     passes = passes_for(x, options.per_sample)
     saved = Saved(passes.conform(x), table, None if output is None else passes.conform(output))
     types = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None

@@ -28,9 +28,11 @@ def once_per_step(state: State, options: Options) -> State:
     return State(*state[:2]) if options.batch_statistics and is_replaying() else state
 
 
-def alone(options: Options) -> Options:
+def options_for(link: Link | None, options: Options) -> Options:
     """One rank has plain batch norm's statistics in either stats_mode."""
-    return options._replace(rank_weighted=False) if options.rank_weighted else options
+    if link is None and options.rank_weighted:
+        return options._replace(rank_weighted=False)
+    return options
 
 
 def forward(

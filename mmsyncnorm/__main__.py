@@ -24,7 +24,7 @@ def check_device(device: torch.device) -> bool:
     bind = backend.bind.bind if isinstance(backend.bind, Probation) else backend.bind
     passed = True
     for (dtype, tolerance), last in itertools.product(TOLERANCES.items(), (False, True)):
-        errors = [worst_error(bind, device, dtype, last, width) for width in SHAPES]
+        errors = [worst_error(bind, device, dtype, last, shape) for shape in SHAPES]
         error, layout = float(torch.tensor(errors).max()), 'last' if last else 'first'
         verdict = 'ok' if error <= tolerance else f'MISMATCH (the limit is {tolerance})'
         print(f'  {dtype!s:15} channels-{layout:6} error {error:.1e}  {verdict}')

@@ -13,7 +13,7 @@ from mmsyncnorm.ops import _C, backends
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
 BEST_CPU = _C.instruction_sets()[0]
-KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-single-kernel', GPU]
+KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-two-kernels', GPU]
 EVERY = ['reference', *KERNELS]
 # For tests of what happens around the passes, where the instruction set plays no part.
 EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU]
@@ -24,7 +24,7 @@ def _backend(name):
     if name == 'reference':
         return backends.REFERENCE
     if name.startswith('emulation'):
-        return emulation.backend(single_kernel=name != 'emulation')
+        return emulation.backend(single_kernel=name == 'emulation')
     return backends.cpu_backends()[_C.instruction_sets().index(name)]
 
 

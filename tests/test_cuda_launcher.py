@@ -60,7 +60,8 @@ def test_alignment_and_extent_reach_every_variant():
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
             for offset in (0, 1, 2):
                 memory = torch.randn(1024 + offset).to(dtype)[offset:]
-                for x in (memory.view(2, 8, 8, 8), memory.view(2, 8, 8, 8).movedim(-1, 1)):
+                whole = memory.view(2, 8, 8, 8)
+                for x in (whole, whole.movedim(-1, 1), memory[:784].view(2, 8, 7, 7)):
                     check_step(randomised(NaiveSyncBatchNorm2d(8, activation='elu')), x)
     assert used == set(nvrtc.VARIANTS)
 
@@ -106,19 +107,17 @@ def test_every_variant_compiles():
     jobs += [(variant, 75) for variant in nvrtc.VARIANTS if variant[:2] == (2, 2)]  # No bf16 there.
     with ThreadPoolExecutor(2) as pool:
         for image in pool.map(lambda job: compiler.compile(*job), jobs):
-            assert image.startswith(b'\x7fELF') and b'grad_input' in image
+            assert image.startswith(b'\x7fELF') and b'add_grad_sums' in image
 
 
 @pytest.mark.slow
 def test_a_gpu_newer_than_nvrtc_gets_ptx():
-    assert b'.entry normalize' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)
+    assert b'.entry forward' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)
 
 
-@pytest.mark.parametrize(
-    'shape, usual, single', [((2, 16, 8, 8), 4, 2), ((2, 2, 64, 64), 6, 2), ((2, 1, 64, 64), 6, 6)]
-)
-def test_launches_in_a_step(shape, usual, single):
-    for name, expected in (('emulation', usual), ('emulation-single-kernel', single)):
+@pytest.mark.parametrize('shape, apart', [((2, 16, 8, 8), 4), ((2, 1, 64, 64), 6)])
+def test_launches_in_a_step(shape, apart):
+    for name, expected in (('emulation', 2), ('emulation-two-kernels', apart)):
         with backends.use(name):
             before = emulation.driver().emulation_launches()
             check_step(NaiveSyncBatchNorm2d(shape[1]), torch.randn(shape))

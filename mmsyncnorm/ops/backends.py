@@ -43,9 +43,10 @@ def cuda_backend(index: int) -> Backend:
     version = nvrtc.load().version
     major, minor = torch.cuda.get_device_capability(index)
     architecture = 10 * major + minor
-    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)  # Not yet run on a GPU.
+    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', True)
     compile_variant = partial(kernel_cache.kernel_image, architecture)
-    gpu = _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant)
+    allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
+    gpu = _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Backend(
         f'CUDA kernels (sm_{architecture}, NVRTC {version})',

@@ -44,8 +44,8 @@ def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
     return image
 
 
-def kernel_image(architecture: int, dtype: int, width: int, interleaved: int) -> bytes:
-    compiler, variant = nvrtc.load(), nvrtc.Variant(dtype, width, interleaved)
+def kernel_image(architecture: int, dtype: int, width: int, layout: int) -> bytes:
+    compiler, variant = nvrtc.load(), nvrtc.Variant(dtype, width, layout)
     sources = b''.join(path.read_bytes() for path in nvrtc.source_files())
     key = f'{compiler.version} {architecture} {variant}'.encode() + sources
     return cached(key, lambda: compiler.compile(variant, architecture))

@@ -36,36 +36,30 @@ class NativePasses(Passes):
         self.usual_state = (self.channels,), self.device, DTYPES[x.dtype]
         self.table_layouts = [((table_rows(i), self.stats), (self.stats, 1)) for i in (False, True)]
         self.message_size = 2 * self.stats + 2
-        # A GPU's scratch memory comes from torch at every call, which is safe on any stream and
-        # in a CUDA graph. The CPU kernels find their own.
-        self.needs_workspace = not isinstance(target, int)
-        self.workspace_size = (
-            _C.workspace_size(target, self.geometry) if self.needs_workspace else self.message_size
-        )
+
+    @property
+    def cuda_variant(self) -> tuple[int, int, int]:
+        """Which kernels a GPU runs, given aligned tensors."""
+        return _C.cuda_variant(self.geometry)
 
     def accepts(self, state: State) -> bool:
         return _C.state_fits(state, *self.usual_state)
 
-    def _workspace(self) -> Tensor:
-        return torch.empty(self.workspace_size, dtype=torch.float64, device=self.device)
+    def _message(self) -> Tensor:
+        return torch.empty(self.message_size, dtype=torch.float64, device=self.device)
 
     def _vector(self, dtype: torch.dtype | None) -> Tensor | None:
         if dtype is None:
             return None
         return torch.empty_strided((self.channels,), (1,), dtype=dtype, device=self.device)
 
-    def _message_in(self, workspace: Tensor) -> Tensor:
-        if self.workspace_size == self.message_size:
-            return workspace
-        return workspace[: self.message_size]
-
     def moments(self, options: Options, x: Tensor) -> Tensor:
-        workspace = self._workspace()
+        message = self._message()
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
-            workspace, None, x, None, None, _NO_STATE, False,
+            message, None, x, None, None, _NO_STATE, False,
         )  # fmt: skip
-        return self._message_in(workspace)
+        return message
 
     def normalize(
         self,
@@ -77,8 +71,6 @@ class NativePasses(Passes):
         invertible: bool = False,
     ) -> tuple[Tensor, Tensor]:
         stages = BOTH if message is None and options.batch_statistics else MAP
-        if stages == BOTH and self.needs_workspace:
-            message = self._workspace()
         y = torch.empty_like(x)
         layout = self.table_layouts[invertible]
         table = torch.empty_strided(*layout, dtype=torch.float32, device=self.device)
@@ -122,9 +114,9 @@ class NativePasses(Passes):
     def grad_sums(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> tuple[Tensor, Gradients]:
-        workspace = self._workspace()
-        gradients = self._backward(REDUCE, options, saved, dy, workspace, types)
-        return self._message_in(workspace), gradients
+        message = self._message()
+        gradients = self._backward(REDUCE, options, saved, dy, message, types)
+        return message, gradients
 
     def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
         dx = self._backward(MAP, options, saved, dy, message, (None, None))[0]
@@ -136,5 +128,4 @@ class NativePasses(Passes):
     ) -> Gradients:
         if not options.batch_statistics and types == (None, None) and saved.output is None:
             return self._backward(MAP, options, saved, dy, None, types)  # A frozen layer.
-        workspace = self._workspace() if self.needs_workspace else None
-        return self._backward(BOTH, options, saved, dy, workspace, types)
+        return self._backward(BOTH, options, saved, dy, None, types)

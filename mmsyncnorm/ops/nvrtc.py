@@ -16,18 +16,23 @@ ENTRY = SOURCE_DIR / 'cuda' / 'kernels.cu'
 class Variant(NamedTuple):
     dtype: int
     width: int
-    interleaved: int
+    layout: int
 
     def macros(self) -> list[str]:
         return [f'-DVARIANT_{name.upper()}={value}' for name, value in self._asdict().items()]
 
 
-# Every variant that the launcher can ask for: packs of 16 bytes, of two elements and of one.
+PLANES, INTERLEAVED, RAGGED = range(3)  # Of csrc/cuda/grid.h.
+# Every variant that the launcher can ask for. The widest packs have 16 bytes.
 VARIANTS = [
-    Variant(dtype, width, interleaved)
+    Variant(dtype, width, layout)
     for dtype, widest in enumerate((4, 8, 8))
-    for width in (widest, 2, 1)
-    for interleaved in (0, 1)
+    for layout, widths in {
+        PLANES: (widest, 1),
+        INTERLEAVED: (widest, 2, 1),
+        RAGGED: (widest,),
+    }.items()
+    for width in widths
 ]
 
 

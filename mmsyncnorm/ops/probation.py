@@ -1,7 +1,8 @@
 """Lets CUDA kernels serve only after they have run correctly on this card, in this process."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from ..compat import is_capturing
 from ..log import warn_once
 from .passes import Passes
 from .reference import ReferencePasses
-from .self_check import SHAPES, TOLERANCES, Bind, worst_error
+from .self_check import SHAPES, TOLERANCES, worst_error
+
+if TYPE_CHECKING:  # The compiled module may be missing.
+    from .native import NativePasses
 
 
 @contextmanager
@@ -28,27 +32,29 @@ def _host_reads_allowed(x: Tensor) -> Iterator[None]:
 class Probation:
     """Checks each type, layout and pack width at its first use, which waits for the GPU once."""
 
-    def __init__(self, bind: Bind) -> None:
+    def __init__(self, bind: Callable[[Tensor, bool], 'NativePasses']) -> None:
         self.bind = bind
-        self.verdicts: dict[tuple[torch.dtype, bool, int], bool] = {}
+        self.verdicts: dict[tuple[int, int, int], bool] = {}
 
     def __call__(self, x: Tensor, per_sample: bool) -> Passes:
         passes = self.bind(x, per_sample)
-        extent = passes.channels if passes.inner == 1 else passes.inner
-        widest = 16 // x.element_size()
-        width = max(SHAPES) if extent % widest == 0 else 2 - extent % 2
-        variant = x.dtype, passes.inner == 1, width
+        variant = passes.cuda_variant
         if variant not in self.verdicts:
             if is_capturing(x):
                 warn_once('CUDA kernels first ran in a graph, unchecked. Warm up before capturing.')
                 return passes
-            self.verdicts[variant] = self._judge(x, variant)
+            self.verdicts[variant] = self._judge(x, passes.inner == 1, variant)
         return passes if self.verdicts[variant] else ReferencePasses(x, per_sample)
 
-    def _judge(self, x: Tensor, variant: tuple[torch.dtype, bool, int]) -> bool:
+    def _judge(self, x: Tensor, channels_last: bool, variant: tuple[int, int, int]) -> bool:
+        layout = torch.channels_last if channels_last else torch.contiguous_format
+        probes = (
+            torch.empty(s, dtype=x.dtype, device='meta', memory_format=layout) for s in SHAPES
+        )
+        shape = next(p.shape for p in probes if self.bind(p, False).cuda_variant == variant)
         try:
             with _host_reads_allowed(x):
-                error = worst_error(self.bind, x.device, *variant)
+                error = worst_error(self.bind, x.device, x.dtype, channels_last, shape)
             if error <= TOLERANCES[x.dtype]:
                 return True
             fault = f'a relative error of {error:.1e}'

@@ -11,8 +11,8 @@ from .reference import ReferencePasses
 
 Bind = Callable[[Tensor, bool], Passes]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
-# By the widest pack that divides them. A GPU splits each of these channels over several blocks.
-SHAPES = {8: (3, 16, 40, 44), 2: (3, 6, 41, 42), 1: (3, 5, 41, 43)}
+# Each needs other CUDA kernels, in either layout. A GPU splits their channels over several blocks.
+SHAPES = [(4, 16, 48, 56), (4, 6, 41, 42), (3, 5, 41, 43)]
 # Activation, per sample, backward from the output, residual.
 _CASES = [
     (ELU, False, False, False),
@@ -42,11 +42,15 @@ def _run(bind: Bind, x: Tensor, dy: Tensor, case: tuple) -> list[Tensor]:
 
 @torch.no_grad()
 def worst_error(
-    bind: Bind, device: torch.device, dtype: torch.dtype, channels_last: bool, width: int
+    bind: Bind,
+    device: torch.device,
+    dtype: torch.dtype,
+    channels_last: bool,
+    shape: tuple[int, ...],
 ) -> float:
     """Return the largest relative error of any result. It is NaN if any result is."""
     generator = torch.Generator().manual_seed(0)
-    values = torch.randn(2, *SHAPES[width], generator=generator, device='cpu') + 1
+    values = torch.randn(2, *shape, generator=generator, device='cpu') + 1
     layout = torch.channels_last if channels_last else torch.contiguous_format
     x, dy = (tensor.to(device, dtype).contiguous(memory_format=layout) for tensor in values)
     errors = [

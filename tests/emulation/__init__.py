@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
+import torch
+
 from mmsyncnorm.ops import _C, nvrtc
 from mmsyncnorm.ops.backends import Backend
 from mmsyncnorm.ops.native import NativePasses
 
 HERE = Path(__file__).parent
 FLAGS = ['-std=c++17', '-fPIC', '-shared', '-fno-gnu-unique', '-Wl,-Bsymbolic', '-O1']
+FLAGS += ['-fno-strict-aliasing', f'-I{nvrtc.SOURCE_DIR}']
 FLAGS += os.environ.get('EMULATION_FLAGS', '').split()
 STREAM = 0x5EA
 
@@ -39,7 +42,7 @@ def build():
         name = 'kernels_{}_{}_{}.so'.format(*variant)
         return compile_library(name, *variant.macros(), *header, '-x', 'c++', nvrtc.ENTRY, *link)
 
-    driver = compile_library('driver.so', f'-I{nvrtc.SOURCE_DIR}', HERE / 'driver.cpp', '-ldl')
+    driver = compile_library('driver.so', HERE / 'driver.cpp', '-ldl')
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return driver, dict(zip(nvrtc.VARIANTS, pool.map(compile_variant, nvrtc.VARIANTS)))
 
@@ -55,6 +58,10 @@ def image(*variant):
     return bytes(build()[1][variant])
 
 
-def backend(ordinal=0, compile=image, single_kernel=False):
-    gpu = _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile)
+def dirty_scratch(size):
+    return torch.full([size], 1e30, dtype=torch.float64, device='cpu')
+
+
+def backend(ordinal=0, compile=image, single_kernel=True):
+    gpu = _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile, dirty_scratch)
     return Backend('emulation', partial(NativePasses, target=gpu, threads_or_stream=lambda: STREAM))

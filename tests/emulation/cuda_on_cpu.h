@@ -2,13 +2,55 @@
 #pragma once
 #include <math.h>
 
+#include <algorithm>
+
+#include "scalar.h"
+
 #define __global__
 #define __launch_bounds__(...)
-#define __shared__ static
 #define __fdividef(a, b) ((a) / (b))
+#define __popc __builtin_popcount
+#define __double_as_longlong mmsyncnorm::reinterpret<long long, double>
+#define __longlong_as_double mmsyncnorm::reinterpret<double, long long>
 
 struct Position {
   unsigned x;
 };
 extern Position threadIdx, blockIdx, gridDim;
+
+// All three are barriers of the whole block here.
 void __syncthreads();
+bool __syncthreads_and(bool value);
+double __shfl_xor_sync(unsigned mask, double value, int lanes);
+long long clock64();
+
+// A copy lands only when it is waited for, and its target holds NaN until then.
+void emulated_copy(void* to, const void* from, int bytes);
+void emulated_wait(int groups_left);
+
+// What cuda/hardware.cuh has for a GPU.
+namespace mmsyncnorm::cuda {
+
+constexpr bool kHasAsyncCopies = true;
+
+using std::max, std::min;
+
+char* shared_memory();
+void end_group_of_copies();
+inline void prefetch(const void*) {}
+void pause();
+
+template <int kBytes>
+void start_copy(void* to, const void* from, bool) {
+  emulated_copy(to, from, kBytes);
+}
+template <int kGroupsLeft>
+void wait_for_copies() {
+  emulated_wait(kGroupsLeft);
+}
+template <Dtype kDtype>
+unsigned encode_pair(float low, float high) {
+  return encode(kDtype, low) | encode(kDtype, high) << 16;
+}
+
+}  // namespace mmsyncnorm::cuda

@@ -5,6 +5,10 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -37,7 +41,28 @@ struct Context {
 struct Loaded {
   void* address;  // Of a library, or of a kernel in it.
   Context* context;
+  unsigned most_shared_bytes = 48 << 10;
 };
+
+// Small, so that small tensors reach every path.
+const std::map<int, int> attributes = {
+    {16, 6},          // Multiprocessors.
+    {38, 1 << 20},    // L2 cache.
+    {75, 8},          // Compute capability.
+    {81, 164 << 10},  // Shared memory of a multiprocessor,
+    {97, 163 << 10},  // and of a block.
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+  long group;
+};
+struct Copies {
+  std::deque<Copy> pending;
+  long groups;
+} copies[kThreads];
 
 // As in the real driver, a new thread has no context.
 thread_local std::vector<Context*> context_stack;
@@ -49,7 +74,10 @@ bool finished[kThreads], reversed;
 void (*kernel)(Call, Grid);
 void** arguments;
 long launches;
+long long cycles[kThreads];
 void* last_stream;
+std::vector<mmsyncnorm::Sums>
+    shared;  // Of the size that was asked for, so a sanitizer sees overruns.
 
 __attribute__((noinline)) void suspend() {
   if (!_setjmp(fibres[threadIdx.x])) _longjmp(scheduler, 1);
@@ -78,9 +106,21 @@ __attribute__((noinline)) void create_fibre(int thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
+// Returns every thread's value. Two boards take turns, so that one barrier is enough.
+const double* post(double value) {
+  static double boards[2][kThreads];
+  static bool turns[kThreads];
+  double* board = boards[turns[threadIdx.x] ^= 1];
+  board[threadIdx.x] = value;
+  suspend();
+  return board;
+}
+
 // Each round runs every thread up to its next barrier. False if they did not all reach it.
 bool run_block() {
   for (bool& flag : finished) flag = false;
+  for (Copies& own : copies) own.pending.clear();
+  std::fill_n(mmsyncnorm::cuda::shared_memory(), shared.size() * sizeof shared[0], -1);  // NaN
   for (bool even = true;;) {
     int done = 0;
     for (int i = 0; i < kThreads; ++i) {
@@ -97,6 +137,34 @@ bool run_block() {
 
 void __syncthreads() { suspend(); }
 
+bool __syncthreads_and(bool value) {
+  const double* all = post(value);
+  return std::count(all, all + kThreads, 0.0) == 0;
+}
+
+double __shfl_xor_sync(unsigned, double value, int lanes) {
+  const double* all = post(value);
+  return all[threadIdx.x ^ lanes];
+}
+
+// Only a pause takes time, and much of it: no other block can come while this one waits.
+long long clock64() { return cycles[threadIdx.x]; }
+void mmsyncnorm::cuda::pause() { cycles[threadIdx.x] += 1 << 20; }
+
+void emulated_copy(void* to, const void* from, int bytes) {
+  std::memset(to, 0xff, bytes);
+  copies[threadIdx.x].pending.push_back({to, from, bytes, copies[threadIdx.x].groups});
+}
+
+void emulated_wait(int groups_left) {
+  auto& [pending, groups] = copies[threadIdx.x];
+  for (; !pending.empty() && pending[0].group < groups - groups_left; pending.pop_front())
+    std::memcpy(pending[0].to, pending[0].from, pending[0].bytes);
+}
+
+void mmsyncnorm::cuda::end_group_of_copies() { ++copies[threadIdx.x].groups; }
+char* mmsyncnorm::cuda::shared_memory() { return reinterpret_cast<char*>(shared.data()); }
+
 extern "C" {
 
 // Results must not depend on the order of blocks and threads.
@@ -111,10 +179,9 @@ int cuDeviceGet(int* device, int ordinal) {
   return *device = ordinal, ordinal < 2 ? kSuccess : kInvalidValue;
 }
 
-// Two small multiprocessors, so that small tensors reach every path.
 int cuDeviceGetAttribute(int* value, int attribute, int) {
-  *value = attribute == 16 ? 2 : attribute == 38 ? 1 << 20 : 1024;
-  return attribute == 16 || attribute == 38 || attribute == 39 ? kSuccess : kInvalidValue;
+  if (!attributes.count(attribute)) return kInvalidValue;
+  return *value = attributes.at(attribute), kSuccess;
 }
 
 int cuDevicePrimaryCtxRetain(Context** context, int device) {
@@ -139,18 +206,29 @@ int cuModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
   return (*function)->address ? kSuccess : kNotFound;
 }
 
+int cuFuncSetAttribute(Loaded* function, int attribute, int value) {
+  if (attribute != 8 || value > attributes.at(97)) return kInvalidValue;
+  return function->most_shared_bytes = value, kSuccess;
+}
+
+int cuMemsetD32Async(unsigned* words, unsigned value, size_t count, void*) {
+  if (!current()) return kInvalidContext;
+  return std::fill_n(words, count, value), kSuccess;
+}
+
 int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                   unsigned threads, unsigned block_y, unsigned block_z, unsigned, void* stream,
-                   void** parameters, void**) {
+                   unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   void* stream, void** parameters, void**) {
   if (!current()) return kInvalidContext;
   if (current() != function->context) return kInvalidHandle;
   if (blocks == 0 || blocks > 0x7fffffff || threads != kThreads ||
-      grid_y * grid_z * block_y * block_z != 1)
+      shared_bytes > function->most_shared_bytes || grid_y * grid_z * block_y * block_z != 1)
     return kInvalidValue;
   const std::lock_guard lock(device_is_busy);
   if (launches++ == 0)
     for (int thread = 0; thread < kThreads; ++thread) create_fibre(thread);
   kernel = reinterpret_cast<void (*)(Call, Grid)>(function->address);
+  shared = std::vector<mmsyncnorm::Sums>(shared_bytes / sizeof shared[0]);
   arguments = parameters, last_stream = stream, gridDim.x = blocks;
   for (unsigned i = 0; i < blocks; ++i) {
     blockIdx.x = reversed ? blocks - 1 - i : i;

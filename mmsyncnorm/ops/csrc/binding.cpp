@@ -19,11 +19,15 @@ constexpr bool kReads = false, kWrites = true;
 
 struct Gpu {
   cuda::Device device;
-  PyObject* compile;  // (dtype, width, interleaved) -> bytes
+  PyObject* compile = nullptr;   // (dtype, width, layout) -> bytes
+  PyObject* allocate = nullptr;  // (size) -> a float64 tensor
 
   Gpu(const char* driver_path, int ordinal, bool single_kernel)
-      : device(driver_path, ordinal, single_kernel), compile(nullptr) {}
-  ~Gpu() { Py_XDECREF(compile); }
+      : device(driver_path, ordinal, single_kernel) {}
+  ~Gpu() {
+    Py_XDECREF(compile);
+    Py_XDECREF(allocate);
+  }
 
   static Gpu& from(PyObject* capsule) {
     void* gpu = PyCapsule_GetPointer(capsule, "Gpu");
@@ -32,14 +36,25 @@ struct Gpu {
   }
 
   // Needs the GIL, which also guards the device's modules.
-  const cuda::Module& module_for(const Call& call) {
-    const auto variant = cuda::Variant::of(call);
+  const cuda::Module& module_for(const cuda::Variant& variant) {
     if (const cuda::Module* module = device.find(variant)) return *module;
     const python::Owned image = python::owned(
-        PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.interleaved));
+        PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.layout));
     const char* bytes = PyBytes_AsString(image.get());
     if (!bytes) throw ErrorIsSet{};
     return *device.load(variant, bytes);
+  }
+
+  // Scratch memory comes from torch at every call, which is safe on any stream and in a CUDA graph.
+  void run(const Call& call, bool backward, cuda::Handle stream) {
+    const cuda::Work work = device.prepare(call, backward);
+    const cuda::Module& module = module_for(work.variant);
+    const python::Owned scratch =
+        python::owned(work.scratch_size ? PyObject_CallFunction(allocate, "L", work.scratch_size)
+                                        : Py_NewRef(Py_None));
+    void* address = Torch::get().address_of(scratch.get(), kWrites, true);
+    const python::ReleasedGil released;
+    device.run(call, work, module, static_cast<double*>(address), stream);
   }
 };
 
@@ -107,12 +122,7 @@ PyObject* run(Arguments& arguments) {
     const python::ReleasedGil released;
     (kBackward ? cpu::backward : cpu::forward)(call, kernels, int(threads_or_stream));
   } else {
-    Gpu& gpu = Gpu::from(target);
-    const cuda::Module& module = gpu.module_for(call);
-    const auto stream = reinterpret_cast<cuda::Handle>(threads_or_stream);
-    const python::ReleasedGil released;
-    kBackward ? gpu.device.backward(call, module, stream)
-              : gpu.device.forward(call, module, stream);
+    Gpu::from(target).run(call, kBackward, reinterpret_cast<cuda::Handle>(threads_or_stream));
   }
   Py_RETURN_NONE;
 }
@@ -130,14 +140,15 @@ PyObject* open_gpu(Arguments& arguments) {
   const int ordinal = int(arguments.integer());
   auto gpu = std::make_unique<Gpu>(driver_path, ordinal, arguments.flag());
   gpu->compile = Py_NewRef(arguments.object());
+  gpu->allocate = Py_NewRef(arguments.object());
   return PyCapsule_New(gpu.release(), "Gpu", [](PyObject* capsule) { delete &Gpu::from(capsule); });
 }
 
-PyObject* workspace_size(Arguments& arguments) {
-  const Gpu& gpu = Gpu::from(arguments.object());
+PyObject* cuda_variant(Arguments& arguments) {
   Call call{};
   read_geometry(arguments.tuple(), call);
-  return PyLong_FromLongLong(gpu.device.workspace_size(call.shape, call.dtype));
+  const cuda::Variant variant = cuda::variant_for(call.shape, call.dtype, 0);
+  return Py_BuildValue("iii", variant.dtype, variant.width, variant.layout);
 }
 
 PyObject* remember_torch(Arguments& arguments) {
@@ -185,7 +196,7 @@ PyMethodDef methods[] = {python::method<remember_torch>("remember_torch"),
                          python::method<run<true>>("backward"),
                          python::method<instruction_sets>("instruction_sets"),
                          python::method<open_gpu>("open_gpu"),
-                         python::method<workspace_size>("workspace_size"),
+                         python::method<cuda_variant>("cuda_variant"),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, {}, {}, {}, {}};

@@ -40,7 +40,14 @@ INLINE Sums load_sums(const Call& call, Index stat) {
   return {call.message[stat], call.message[call.shape.stats() + stat]};
 }
 
+// What a map on its own works from.
+INLINE Sums given_sums(const Call& call, Index stat) {
+  return call.message ? load_sums(call, stat) : Sums{};
+}
+
+// A call with both stages may have no message.
 INLINE void store_sums(const Call& call, Index stat, const Sums& sums) {
+  if (!call.message) return;
   call.message[stat] = sums.first;
   call.message[call.shape.stats() + stat] = sums.second;
 }
@@ -49,10 +56,9 @@ struct Statistic {
   double mean, variance;
 };
 
-INLINE Statistic batch_statistic(const Call& call, Index stat) {
+INLINE Statistic batch_statistic(const Call& call, const Sums& sums) {
   const double weight = total_weight(call);
   if (weight == 0) return {0, 0};
-  const Sums sums = load_sums(call, stat);
   const double mean = sums.first / weight;
   const double variance = sums.second / weight - mean * mean;
   // An infinite variance would scale every value to zero and hide the overflow.
@@ -63,21 +69,23 @@ INLINE Statistic batch_statistic(const Call& call, Index stat) {
 struct Forward {
   static INLINE Terms<float> reduce_terms(const Call&, Index) { return {}; }
 
-  static INLINE void store(const Call& call, Index stat, Sums sums) {
-    if (call.rank_weighted) {
-      const double count = double(greater(call.shape.count(), 1));
-      sums = {sums.first / count, sums.second / count};
-    }
+  static INLINE Sums for_message(const Call& call, Index, const Sums& sums) {
+    if (!call.rank_weighted) return sums;
+    const double count = double(greater(call.shape.count(), 1));
+    return {sums.first / count, sums.second / count};
+  }
+
+  static INLINE void store(const Call& call, Index stat, const Sums& sums) {
     store_sums(call, stat, sums);
   }
 
   // Several blocks may need one statistic's terms. Its one `owner` also fills the table.
-  static INLINE Terms<float> map_terms(const Call& call, Index stat, bool owner) {
+  static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums, bool owner) {
     if (call.table_is_ready)
       return {table_at(call, kMean, stat), table_at(call, kScale, stat),
               table_at(call, kShift, stat), 0, 0};
     const Index channel = channel_of(call, stat);
-    const Statistic statistic = call.batch_statistics ? batch_statistic(call, stat)
+    const Statistic statistic = call.batch_statistics ? batch_statistic(call, sums)
                                                       : Statistic{read(call.running_mean, channel),
                                                                   read(call.running_var, channel)};
     const float weight = read(call.weight, channel, 1), bias = read(call.bias, channel);
@@ -114,12 +122,14 @@ struct Forward {
   }
 
   // Call before the batch is counted.
-  static INLINE void update_running(const Call& call, Index channel) {
+  template <class SumsOf>
+  static INLINE void update_running(const Call& call, Index channel, SumsOf sums_of) {
     const double count = total_count(call);
     if (count < 2 || call.shape.groups == 0) return;
     Statistic sum{0, 0};
     for (Index group = 0; group < call.shape.groups; ++group) {
-      const Statistic statistic = batch_statistic(call, group * call.shape.channels + channel);
+      const Statistic statistic =
+          batch_statistic(call, sums_of(group * call.shape.channels + channel));
       sum.mean += statistic.mean, sum.variance += statistic.variance;
     }
     if (!call.rank_weighted) sum.variance *= count / (count - 1);
@@ -155,29 +165,35 @@ struct Backward {
   }
 
   // Takes the sums of g and of g * (value - centre).
-  static INLINE void store(const Call& call, Index stat, Sums sums) {
-    if (call.shape.count() > 0) {
-      const Normalised x = normalised(call, stat);
-      sums.second = sums.second * x.factor - sums.first * x.offset;
-    }
-    store_sums(call, stat, sums);
-    if (call.shape.groups == 1) store_parameter_gradients(call, stat);
+  static INLINE Sums for_message(const Call& call, Index stat, const Sums& sums) {
+    if (call.shape.count() == 0) return sums;
+    const Normalised x = normalised(call, stat);
+    return {sums.first, sums.second * x.factor - sums.first * x.offset};
   }
 
-  static INLINE void store_parameter_gradients(const Call& call, Index channel) {
+  static INLINE void store(const Call& call, Index stat, const Sums& sums) {
+    store_sums(call, stat, sums);
+    if (call.shape.groups == 1) store_parameter_gradients(call, stat, sums);
+  }
+
+  static INLINE void add_groups(const Call& call, Index channel) {
     Sums sums{0, 0};
     for (Index group = 0; group < call.shape.groups; ++group)
       sums.add(load_sums(call, group * call.shape.channels + channel));
+    store_parameter_gradients(call, channel, sums);
+  }
+
+  static INLINE void store_parameter_gradients(const Call& call, Index channel, const Sums& sums) {
     write(call.grad_bias, channel, float(sums.first));
     write(call.grad_weight, channel, float(sums.second));
   }
 
-  static INLINE Terms<float> map_terms(const Call& call, Index stat, bool /*owner*/) {
+  static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums,
+                                       bool /*owner*/) {
     Terms<float> terms = reduce_terms(call, stat);
     if (!call.batch_statistics) return terms;
     const float share =
         1 / float(total_weight(call) * double(call.rank_weighted ? call.shape.count() : 1));
-    const Sums sums = load_sums(call, stat);
     const Normalised x = normalised(call, stat);
     const float projection = float(sums.second) * share;
     terms.constant = float(sums.first) * share - x.offset * projection;

@@ -96,10 +96,13 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
       terms[c] = Direction::reduce_terms(call, tiling.first_stat(block) + c);
     reduce(call, block, terms, sums);
   };
+  const auto store = [&](Index stat, const Sums& sums) {
+    Direction::store(call, stat, Direction::for_message(call, stat, sums));
+  };
   const auto map_block = [&](const Block& block) {
     Terms<float> terms[kMaxColumns];
-    for (Index c = 0; c < block.channels; ++c)
-      terms[c] = Direction::map_terms(call, tiling.first_stat(block) + c, block.begin == 0);
+    for (Index c = 0, stat = tiling.first_stat(block); c < block.channels; ++c, ++stat)
+      terms[c] = Direction::map_terms(call, stat, given_sums(call, stat), block.begin == 0);
     map(call, block, terms);
   };
 
@@ -110,8 +113,7 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
       if (reduces) {
         Sums sums[kMaxColumns];
         reduce_block(block, sums);
-        for (Index c = 0; c < block.channels; ++c)
-          Direction::store(call, tiling.first_stat(block) + c, sums[c]);
+        for (Index c = 0; c < block.channels; ++c) store(tiling.first_stat(block) + c, sums[c]);
       }
       if (maps) map_block(block);
     });
@@ -128,7 +130,7 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
     for (Index stat = 0; stat < stats; ++stat) {
       for (Index split = 1; split < tiling.splits; ++split)
         partials[stat].add(partials[split * stats + stat]);
-      Direction::store(call, stat, partials[stat]);
+      store(stat, partials[stat]);
     }
   }
   if (maps) tiling.in_parallel(blocks, [&](Index i) { map_block(block_at(i)); });
@@ -164,7 +166,7 @@ void forward(Call call, const Kernels& kernels, int threads) {
   if (!(call.stages & kMap)) return;
   if (Forward::tracks(call))
     for (Index channel = 0; channel < call.shape.channels; ++channel)
-      Forward::update_running(call, channel);
+      Forward::update_running(call, channel, [&](Index stat) { return load_sums(call, stat); });
   if (call.batches) ++*call.batches;
 }
 
@@ -173,7 +175,7 @@ void backward(Call call, const Kernels& kernels, int threads) {
   run<Backward>(call, kernels.grad_sums, kernels.grad_input, threads);
   if (call.stages & kReduce && call.shape.groups != 1)
     for (Index channel = 0; channel < call.shape.channels; ++channel)
-      Backward::store_parameter_gradients(call, channel);
+      Backward::add_groups(call, channel);
 }
 
 }  // namespace mmsyncnorm::cpu

@@ -1,63 +1,46 @@
 // Runs a call on one GPU.
 #pragma once
-#include <math.h>
-
 #include <map>
 #include <tuple>
 
 #include "driver.h"
-#include "grid.h"
+#include "plan.h"
 
 namespace mmsyncnorm::cuda {
 
-// One compilation of kernels.cu.
-struct Variant {
-  Dtype dtype;
-  int width;
-  bool interleaved;
-
-  // The widest packs that the call's extents and addresses allow.
-  static Variant of(const Call& call);
-  bool operator<(const Variant& other) const {
-    return std::tie(dtype, width, interleaved) <
-           std::tie(other.dtype, other.width, other.interleaved);
-  }
+struct Work {
+  bool backward;
+  Variant variant;
+  Plan plan;
+  Index scratch_size;  // The partial sums, and then the message if the call needs one and has none.
 };
 
 struct Module {
   struct Direction {
-    Handle reduce, add_partials, map, whole;
+    Handle passes, add_partials;
   } forward, backward;
   Handle update_running, add_groups;
 };
 
 class Device {
  public:
-  // With `single_kernel`, a local layer whose channels are short runs one kernel each way.
+  // With `single_kernel`, a layer that exchanges nothing runs one kernel each way.
   Device(const char* driver_path, int ordinal, bool single_kernel);
-
-  // Doubles that a call of this shape needs: its message, then its partial sums.
-  Index workspace_size(const Shape& shape, Dtype dtype) const;
 
   // The caller serialises these two. Modules stay loaded, and their addresses stay valid.
   const Module* find(const Variant& variant) const;
   const Module* load(const Variant& variant, const void* image);
 
-  void forward(const Call& call, const Module& module, Handle stream) const;
-  void backward(const Call& call, const Module& module, Handle stream) const;
+  Work prepare(const Call& call, bool backward) const;
+  // `scratch` has `work.scratch_size` doubles, whose contents do not matter.
+  void run(Call call, const Work& work, const Module& module, double* scratch, Handle stream) const;
 
  private:
-  Grid plan(const Shape& shape, const Variant& variant) const;
-  Grid plan(const Call& call) const;
-  bool runs_whole(const Call& call, Grid& grid) const;
-  void launch(Handle kernel, Index blocks, Call call, Grid grid, Handle stream) const;
-  Grid run_passes(const Module::Direction& kernels, const Call& call, Handle stream) const;
-
   Driver driver_;
   Handle context_;
-  Index multiprocessors_, blocks_to_fill_, cache_bytes_;
+  Properties properties_;
   bool single_kernel_;
-  std::map<Variant, Module> modules_;
+  std::map<std::tuple<Dtype, int, Layout>, Module> modules_;
 };
 
 }  // namespace mmsyncnorm::cuda

@@ -64,6 +64,8 @@ class Driver {
   Function<int*> exchange_capture_mode{this, "cuThreadExchangeStreamCaptureMode"};
   Function<Handle*, const void*> load_module{this, "cuModuleLoadData"};
   Function<Handle*, Handle, const char*> get_function{this, "cuModuleGetFunction"};
+  Function<Handle, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
+  Function<void*, unsigned, size_t, Handle> fill_words{this, "cuMemsetD32Async"};
   Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
            void**, void**>
       launch{this, "cuLaunchKernel"};

@@ -4,17 +4,77 @@
 
 namespace mmsyncnorm::cuda {
 
-constexpr int kThreads = 256;
-constexpr int kUnroll = 4;        // Loads that a thread has in flight, for each tensor.
-constexpr int kPartialTeam = 32;  // Threads that add up one statistic's partial sums.
+constexpr int kThreads = 256, kWarp = 32;
 
-// Threads load packs of adjacent elements. A column is every pack of one statistic or, where
-// channels are interleaved, of one pack's worth of channels. A block takes `columns` of them, with
-// `members` threads on each. Long columns are cut into `splits`, each with blocks of its own.
+// How packs of adjacent elements relate to statistics. The numbering is shared with ops/nvrtc.py.
+enum class Layout : int {
+  planes,       // All of a pack belongs to one statistic.
+  interleaved,  // Each element belongs to another.
+  ragged        // As planes, but the packs at a plane's ends reach into its neighbours.
+};
+
+// One compilation of kernels.cu.
+struct Variant {
+  Dtype dtype;
+  int width;  // Elements in a pack.
+  Layout layout;
+
+  INLINE constexpr int pack_bytes() const { return width * size_of(dtype); }
+  // Statistics that one thread serves.
+  INLINE constexpr int lanes() const { return layout == Layout::interleaved ? width : 1; }
+  // What the registers allow.
+  INLINE constexpr int blocks_per_multiprocessor() const {
+    return lanes() > 4 ? 2 : lanes() > 1 ? 3 : 4;
+  }
+};
+
+// What one direction needs of a block's shared memory: first scratch, then a ring of slots. A slot
+// holds a batch of packs for each thread, from each tensor that both passes read.
+struct Staging {
+  Variant variant;
+  bool backward;
+  bool has_async_copies;
+
+  static constexpr int kScratchRow = kThreads + 1;  // Odd, to spread over the banks.
+
+  INLINE constexpr int tensors() const { return backward ? 2 : 1; }
+  INLINE constexpr int batch() const { return variant.pack_bytes() < 16 ? 4 : 4 / tensors(); }
+  INLINE constexpr int slot_bytes() const {
+    return kThreads * batch() * tensors() * variant.pack_bytes();
+  }
+  // How many batches a thread's requests stay ahead of its arithmetic.
+  INLINE constexpr int batches_ahead() const {
+    return has_async_copies && variant.pack_bytes() >= 4 ? 2 : 0;
+  }
+  INLINE constexpr int least_slots() const { return batches_ahead() + 1; }
+  INLINE constexpr int scratch_bytes() const {
+    const Index rows = backward ? 2 * variant.lanes() : 3 * variant.lanes() + 1;
+    return int(ceil_div(greater(rows * kScratchRow * 4, kThreads * sizeof(Terms<float>)), 128)) *
+           128;
+  }
+};
+
+// How a thread gets from one of its packs to the next. No split covers half of kLongestPlane, so a
+// longer plane can be walked with its middle left out, and positions fit an int.
+constexpr int kLongestPlane = 1 << 30;
+struct Stride {
+  int plane, packs;  // Side by side in a plane, and of those in a step.
+  Index step, leap;  // Elements in a step that stays in its plane, and in one that leaves it.
+};
+
+// A column is every pack of one statistic or, where they are interleaved, of one pack's worth of
+// statistics. A tile is `columns` of them, and a block puts `members` threads on each. Long tiles
+// are cut into `splits`, each with a block of its own.
 struct Grid {
   int columns, members;
-  Index tiles, splits, packs_per_split;
-  Sums* partials;  // [splits, stats], where splits > 1.
+  int team;   // Threads that add up one statistic's sums. At most a warp.
+  int slots;  // Of the ring.
+  unsigned tiles, splits;
+  bool relayed;  // So many partial sums that each block adds only some, and passes them on.
+  Index plane, length, packs_per_split;  // Packs of a column.
+  Stride stride;
+  Sums* partials;  // [tiles, splits + 1, statistics of a tile]. The last row is for relayed sums.
+  int successor, warm, hints;  // TUNING
 };
 
 // Whether normalize can move the running buffers itself: no thread needs what another writes.

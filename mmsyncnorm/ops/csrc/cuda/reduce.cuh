@@ -1,8 +1,16 @@
-// Float32 accumulators, and their sum over a block. Float64 starts at one thread per statistic.
+// Float32 accumulators, and their sum over a block. Float64 starts at a few threads per statistic.
 #pragma once
-#include "walk.cuh"
+#include "ring.cuh"
 
 namespace mmsyncnorm::cuda {
+
+// A thread adds this many packs into fresh sums before it adds those to its totals.
+constexpr int kRun = 16;
+
+// The scratch memory as rows of one float for each thread.
+INLINE float& scratch(int row, int thread) {
+  return reinterpret_cast<float*>(shared_memory())[row * Staging::kScratchRow + thread];
+}
 
 // Sums around a pivot that follows the mean, so neither a large mean nor an outlier costs digits.
 struct Moments {
@@ -20,11 +28,22 @@ struct Moments {
     const float step = other.pivot - pivot, shifted = other.sum + other.count * step;
     squares += other.squares + step * (other.sum + shifted);
     sum += shifted, count += other.count;
-    recentre();
   }
   INLINE Sums widened() const {
     const double total = double(count) * pivot + sum;
     return {total, pivot * (total + sum) + squares};
+  }
+
+  // A thread's lanes have one count.
+  INLINE void put(int lane) const {
+    scratch(lane, threadIdx.x) = pivot;
+    scratch(kLanes + lane, threadIdx.x) = sum;
+    scratch(2 * kLanes + lane, threadIdx.x) = squares;
+    if (lane == 0) scratch(3 * kLanes, threadIdx.x) = count;
+  }
+  static INLINE Moments get(int lane, int thread) {
+    return {scratch(lane, thread), scratch(kLanes + lane, thread),
+            scratch(2 * kLanes + lane, thread), scratch(3 * kLanes, thread)};
   }
 };
 
@@ -34,53 +53,54 @@ struct Products {
   INLINE void add(const Products& other) { sum += other.sum, products += other.products; }
   INLINE void add(const Gradient<float>& at) { sum += at.gated, products += at.gated * at.centred; }
   INLINE Sums widened() const { return {sum, products}; }
+
+  INLINE void put(int lane) const {
+    scratch(lane, threadIdx.x) = sum, scratch(kLanes + lane, threadIdx.x) = products;
+  }
+  static INLINE Products get(int lane, int thread) {
+    return {scratch(lane, thread), scratch(kLanes + lane, thread)};
+  }
 };
 
-// Adds up each team's values in a fixed tree. The team's first member gets the result.
-template <class Accumulator, int kRows>
-INLINE void add_in_tree(Accumulator (&shared)[kRows][kThreads], int member, int members,
-                        int member_stride) {
-  __syncthreads();
-  for (int half = members / 2; half > 0; half /= 2) {
-    if (member < half) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row)
-        shared[row][threadIdx.x].add(shared[row][threadIdx.x + half * member_stride]);
-    }
-    __syncthreads();
+// Adjacent threads of a warp that add up one statistic. Every thread of the block takes part.
+struct Team {
+  int size, number, member;
+
+  explicit INLINE Team(int size)
+      : size(size), number(threadIdx.x >> __popc(size - 1)), member(threadIdx.x & (size - 1)) {}
+
+  // In a fixed tree. Every member gets the result.
+  INLINE Sums add(Sums sums) const {
+    for (int half = size / 2; half > 0; half /= 2)
+      sums.add({__shfl_xor_sync(~0u, sums.first, half), __shfl_xor_sync(~0u, sums.second, half)});
+    return sums;
   }
-}
 
-// Ends a reduction: the block's sums go to the message or, with splits, to the partials.
-template <class Direction, class Accumulator>
-INLINE void finish(const Call& call, const Grid& grid, const Walk& walk,
-                   const Accumulator (&mine)[kLanes]) {
-  __shared__ Accumulator shared[kLanes][kThreads];
-  for_each_lane([&](int lane) { shared[lane][threadIdx.x] = mine[lane]; });
-  add_in_tree(shared, walk.member, walk.members, walk.member_stride);
-  if (blockIdx.x == 0 && threadIdx.x == 0) store_header(call);
-  if (!walk.has_stat) return;
-  const Sums sums = shared[threadIdx.x % kLanes][walk.leader_of(threadIdx.x / kLanes)].widened();
-  if (grid.splits == 1)
-    Direction::store(call, walk.stat, sums);
-  else
-    grid.partials[walk.split * call.shape.stats() + walk.stat] = sums;
-}
+  // From each team to the thread that looks after its statistic.
+  INLINE Sums hand_over(const Sums& sums) const {
+    Sums* shared = reinterpret_cast<Sums*>(shared_memory());
+    __syncthreads();
+    if (member == 0) shared[number] = sums;
+    __syncthreads();
+    return int(threadIdx.x) * size < kThreads ? shared[threadIdx.x] : Sums{};
+  }
+};
 
-// A kernel of its own, so that the order is fixed with no atomics and no state between launches.
-template <class Direction>
-INLINE void add_partials(const Call& call, const Grid& grid) {
-  constexpr int kStats = kThreads / kPartialTeam;
-  __shared__ Sums shared[1][kThreads];
-  const int member = threadIdx.x / kStats;
-  const Index stats = call.shape.stats(), stat = Index(blockIdx.x) * kStats + threadIdx.x % kStats;
-  Sums sums{0, 0};
-  if (stat < stats)
-    for (Index split = member; split < grid.splits; split += kPartialTeam)
-      sums.add(grid.partials[split * stats + stat]);
-  shared[0][threadIdx.x] = sums;
-  add_in_tree(shared, member, kPartialTeam, kStats);
-  if (member == 0 && stat < stats) Direction::store(call, stat, shared[0][threadIdx.x]);
+// Returns the block's sums of the statistic that has this thread's team number.
+template <class Accumulator>
+INLINE Sums add_over_block(const Grid& grid, const Tile& tile, const Accumulator (&mine)[kLanes]) {
+  for_each_lane([&](int lane) { mine[lane].put(lane); });
+  __syncthreads();
+  const Team team(grid.team);
+  const int column = team.number / kLanes, lane = team.number % kLanes;
+  Accumulator total{};
+  if (team.number < tile.stats) {
+#pragma unroll 4
+    for (int member = team.member; member < grid.members; member += team.size)
+      total.add(Accumulator::get(
+          lane, kInterleaved ? member * grid.columns + column : column * grid.members + member));
+  }
+  return team.add(total.widened());
 }
 
 }  // namespace mmsyncnorm::cuda

@@ -1,132 +1,85 @@
-// A thread's path through a tensor, and its loads and stores.
+// A block's tile, and a thread's path through it.
 #pragma once
-#include "grid.h"
+#include "pack.cuh"
 
 namespace mmsyncnorm::cuda {
 
-constexpr Dtype kDtype = Dtype(VARIANT_DTYPE);
-constexpr int kWidth = VARIANT_WIDTH;  // Elements in a pack.
-constexpr bool kInterleaved = VARIANT_INTERLEAVED;
-constexpr int kLanes = kInterleaved ? kWidth : 1;  // Statistics that one thread serves.
-
-INLINE constexpr int lane_of(int element) { return kInterleaved ? element : 0; }
-
-template <int kBytes>
-struct WordFor {
-  using Type = unsigned;
-};
-template <>
-struct WordFor<2> {
-  using Type = unsigned short;
-};
-
-// Plain words: were halves unpacked as they arrive, each load would wait for the one before.
-struct alignas(kWidth* size_of(kDtype)) Pack {
-  using Word = WordFor<kWidth * size_of(kDtype)>::Type;
-  static constexpr int kPerWord = sizeof(Word) / size_of(kDtype);
-  Word words[kWidth / kPerWord];
-
-  INLINE float operator[](int element) const {
-    const unsigned word = words[element / kPerWord];
-    return decode(kDtype, kPerWord == 1 ? word : element % 2 ? word >> 16 : word & 0xffff);
-  }
-  // Elements must be set in order.
-  INLINE void set(int element, float value) {
-    if (element % kPerWord == 0)
-      words[element / kPerWord] = encode(kDtype, value);
-    else
-      words[element / kPerWord] |= encode(kDtype, value) << 16;
-  }
-};
-
-INLINE void store(void* tensor, Index at, const Pack& pack) {
-  static_cast<Pack*>(tensor)[at] = pack;
-}
-
-// The places of up to kUnroll packs.
-struct Batch {
-  Index at[kUnroll];
-  int size;
-
-  INLINE void load(const void* tensor, Pack (&packs)[kUnroll]) const {
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u)
-      if (u < size) packs[u] = static_cast<const Pack*>(tensor)[at[u]];
-  }
-
-  template <class Visit>
-  INLINE void for_each_pack(Visit visit) const {
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u)
-      if (u < size) visit(u);
-  }
-};
-
-template <class Visit>
-INLINE void for_each_element(Visit visit) {
-#pragma unroll
-  for (int element = 0; element < kWidth; ++element) visit(element, lane_of(element));
-}
-
-template <class Visit>
-INLINE void for_each_lane(Visit visit) {
-#pragma unroll
-  for (int lane = 0; lane < kLanes; ++lane) visit(lane);
-}
-
-struct Walk {
-  Index split;
-  int column, member;
-  int member_stride;  // Threads between two members of a column. Neighbours read adjacent packs.
-  // Besides its column, each of the block's first threads looks after one statistic.
-  Index stat;
+// Besides its column, each of the block's first threads looks after one statistic.
+struct Tile {
+  unsigned number, split;
+  int column, member;  // Neighbouring threads read adjacent packs.
+  int stats;           // Of a full tile.
+  Index first_stat, stat;
   bool has_stat;
 
-  Index start, position, plane, row_stride;
-  int packs, members;
-
-  INLINE Walk(const Shape& shape, const Grid& grid, unsigned block) : members(grid.members) {
-    const Index tile = block % unsigned(grid.tiles);
-    const int thread = threadIdx.x;
-    split = block / unsigned(grid.tiles);
-    column = kInterleaved ? thread % grid.columns : thread / members;
-    member = kInterleaved ? thread / grid.columns : thread % members;
-    member_stride = kInterleaved ? grid.columns : 1;
-    stat = tile * grid.columns * kLanes + thread;
-    has_stat = thread < grid.columns * kLanes && stat < shape.stats();
-
-    const Index per_row = shape.channels / kLanes, mine = tile * grid.columns + column;
-    plane = kInterleaved ? 1 : greater(shape.inner / kWidth, 1);
-    row_stride = per_row * plane;
-    const Index length = shape.inner ? shape.rows * plane : 0;
-    const Index first = split * grid.packs_per_split + member;
-    const Index end = lesser(length, (split + 1) * grid.packs_per_split);
-    packs = mine < shape.groups * per_row && first < end ? int(ceil_div(end - first, members)) : 0;
-    position = first % plane;
-    start = (mine / per_row * shape.rows + first / plane) * row_stride + mine % per_row * plane +
-            position;
+  INLINE Tile(const Shape& shape, const Grid& grid, unsigned block)
+      : number(block / grid.splits), split(block % grid.splits), stats(grid.columns * kLanes) {
+    const int thread = threadIdx.x, side = kInterleaved ? grid.columns : grid.members;
+    const int along = thread & (side - 1), across = thread >> __popc(side - 1);
+    column = kInterleaved ? along : across, member = kInterleaved ? across : along;
+    first_stat = Index(number) * stats, stat = first_stat + thread;
+    has_stat = thread < stats && stat < shape.stats();
   }
 
-  // The thread of the given column that ends up with the column's sums.
-  INLINE int leader_of(int which) const { return kInterleaved ? which : which * members; }
+  INLINE Index stat_of(int lane) const { return first_stat + column * kLanes + lane; }
+};
 
-  // Steps by additions alone: a 64-bit division would cost more than the load.
-  template <class Visit>
-  INLINE void for_each_batch(Visit visit) const {
-    const Index within = members % plane, step = members / plane * row_stride + within;
-    Index at = start, in_plane = position;
-    for (int left = packs; left > 0; left -= kUnroll) {
-      Batch batch;
-      batch.size = left < kUnroll ? left : kUnroll;
-#pragma unroll
-      for (int u = 0; u < kUnroll; ++u) {
-        batch.at[u] = at;
-        at += step, in_plane += within;
-        if (!kInterleaved && in_plane >= plane) in_plane -= plane, at += row_stride - plane;
-      }
-      visit(batch);
-    }
+// Steps by additions alone: a 64-bit division would cost more than the load.
+struct Cursor {
+  Index element;  // The plane's first, plus `position` packs.
+  int position;
+
+  INLINE Place place(const Shape& shape) const {
+    const Index offset = (element & -kWidth) * size_of(kDtype);
+    if constexpr (!kRagged) return {element * size_of(kDtype), 0};
+    const int first = position * kWidth - (int(element) & (kWidth - 1));  // Within the plane.
+    const int before = max(-first, 0), end = max(min(int(shape.inner) - first, kWidth), 0);
+    return {offset, ((1u << end) - 1) >> before << before};
   }
+
+  template <bool kDescending>
+  INLINE void advance(const Stride& stride) {
+    constexpr int kSign = kDescending ? -1 : 1;
+    position += kSign * stride.packs;
+    const bool leaps = !kInterleaved && (kDescending ? position < 0 : position >= stride.plane);
+    if (leaps) position -= kSign * stride.plane;
+    element += kSign * (leaps ? stride.leap : stride.step);
+  }
+};
+
+// One thread's packs in one split.
+class Walk {
+  const Shape& shape_;
+  const Grid& grid_;
+  Index stat_, begin_;
+
+ public:
+  int packs;
+
+  INLINE Walk(const Shape& shape, const Grid& grid, const Tile& tile, unsigned split)
+      : shape_(shape),
+        grid_(grid),
+        stat_(tile.stat_of(0)),
+        begin_(split * grid.packs_per_split + tile.member) {
+    const int left = int(lesser(grid.length, (split + 1) * grid.packs_per_split) - begin_);
+    packs = stat_ < shape.stats() && left > 0
+                ? (left + grid.members - 1) >> __popc(grid.members - 1)
+                : 0;
+  }
+
+  INLINE Cursor cursor_at(int pack) const {
+    const Index index = begin_ + pack * grid_.members;
+    const Index row = kInterleaved ? index : divide(index, grid_.plane);
+    const Index position = kInterleaved ? 0 : index - row * grid_.plane;
+    const Index group = shape_.groups == 1 ? 0 : divide(stat_, shape_.channels);
+    const Index plane = (group * (shape_.rows - 1) + row) * shape_.channels + stat_;
+    const Index shortened =
+        greater(lesser(position, kLongestPlane / 2), position + grid_.stride.plane - grid_.plane);
+    return {plane * shape_.inner + position * kWidth, int(shortened)};
+  }
+
+ private:
+  static INLINE Index divide(unsigned long long a, unsigned long long b) { return a / b; }
 };
 
 }  // namespace mmsyncnorm::cuda

@@ -1,0 +1,76 @@
+// The instructions that C++ cannot express. The tests' emulation brings its own.
+#pragma once
+#include "../scalar.h"
+
+#ifdef __CUDACC__
+namespace mmsyncnorm::cuda {
+
+constexpr bool kHasAsyncCopies = __CUDA_ARCH__ >= 800;
+
+INLINE char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+// From global to shared memory. With `is_last_use` the L2 cache drops these lines before others.
+template <int kBytes>
+INLINE void start_copy(void* to, const void* from, bool is_last_use) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = unsigned(__cvta_generic_to_shared(to));
+  if constexpr (kBytes == 16) {
+    unsigned long long first;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+    if (is_last_use)
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
+                   "l"(from), "l"(first)
+                   : "memory");
+    else
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from)
+                   : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes)
+                 : "memory");
+  }
+#endif
+}
+
+INLINE void end_group_of_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int kGroupsLeft>
+INLINE void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+#endif
+}
+
+INLINE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+INLINE void pause() {
+#if __CUDA_ARCH__ >= 700
+  __nanosleep(100);
+#endif
+}
+
+// Converting two at once is four times as fast as one by one.
+template <Dtype kDtype>
+INLINE unsigned encode_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  unsigned bits;
+  if constexpr (kDtype == Dtype::float16)
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+#else
+  return encode(kDtype, low) | encode(kDtype, high) << 16;
+#endif
+}
+
+}  // namespace mmsyncnorm::cuda
+#endif

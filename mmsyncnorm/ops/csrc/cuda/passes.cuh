@@ -1,0 +1,163 @@
+// The four passes over one thread's packs.
+#pragma once
+#include "reduce.cuh"
+
+namespace mmsyncnorm::cuda {
+
+struct ForwardPasses {
+  using Maths = Forward;
+  static constexpr bool kBackward = false;
+
+  static INLINE Sources reduce_sources(const Call& call) { return {{call.input}, nullptr}; }
+  static INLINE Sources map_sources(const Call& call) { return {{call.input}, call.residual}; }
+
+  static INLINE Sums reduce(const Call& call, const Grid& grid, const Tile& tile,
+                            Ring<false, false>& ring) {
+    if (tile.has_stat && call.stages & kMap) prefetch_state(call, channel_of(call, tile.stat));
+    Moments mine[kLanes] = {};
+    float sums[kLanes] = {}, squares[kLanes] = {};
+    int count = 0;
+    const auto settle = [&] {
+      if (count == 0) return;
+      for_each_lane([&](int lane) {
+        mine[lane].sum += sums[lane], mine[lane].squares += squares[lane];
+        mine[lane].count = float(count);
+        mine[lane].recentre();
+        sums[lane] = squares[lane] = 0;
+      });
+    };
+    ring.for_each(
+        [&](const Place& place, const Pack& x) {
+          if (count == 0)
+            for_each_element([&](int element, int lane) {
+              if (place.has(element)) mine[lane].pivot = x[element];
+            });
+          float sum[kLanes] = {}, square[kLanes] = {};
+          for_each_element([&](int element, int lane) {
+            const float centred = place.has(element) ? x[element] - mine[lane].pivot : 0.f;
+            (kInterleaved ? sums : sum)[lane] += centred;
+            (kInterleaved ? squares : square)[lane] += centred * centred;
+          });
+          if (!kInterleaved) sums[0] += sum[0], squares[0] += square[0];
+          count += place.size();
+        },
+        // Early on, the pivot moves whenever the count has doubled.
+        [&](int packs) {
+          if (packs % kRun == 0 || (packs & (packs - 1)) == 0) settle();
+        });
+    settle();
+    return add_over_block(grid, tile, mine);
+  }
+
+  static INLINE void map(const Call& call, const Terms<float> (&terms)[kLanes],
+                         Ring<false, true>& ring) {
+    with_activation(call, [&](auto rule) {
+      ring.for_each([&](const Place& place, const Pack& x) {
+        float z[kWidth];
+        for_each_element([&](int element, int lane) {
+          z[element] = rule.before_activation(terms[lane], x[element]);
+        });
+        if (call.residual) {
+          const Pack residual = *place.in(call.residual);
+          for_each_element([&](int element, int) { z[element] += residual[element]; });
+        }
+        place.store(call.result,
+                    Pack::of([&](int element, int) { return rule.activated(z[element]); }));
+      });
+    });
+  }
+
+  // By the thread that owns the statistic.
+  static INLINE void conclude(const Call& call, Index stat, const Sums& sums) {
+    if (!tracks_in_passing(call)) return;
+    if (Forward::tracks(call)) Forward::update_running(call, stat, [&](Index) { return sums; });
+    if (stat == 0 && call.batches) ++*call.batches;
+  }
+
+  static INLINE void prefetch_state(const Call& call, Index channel) {
+    const auto one = [&](const Vector& vector) {
+      if (!vector.data) return;
+      prefetch(static_cast<char*>(vector.data) + channel * vector.stride * size_of(vector.dtype));
+    };
+    one(call.weight), one(call.bias), one(call.running_mean), one(call.running_var);
+  }
+};
+
+struct BackwardPasses {
+  using Maths = Backward;
+  static constexpr bool kBackward = true;
+
+  static INLINE Sources reduce_sources(const Call& call) {
+    return {{call.input, call.grad_output}, call.grad_residual ? call.output : nullptr};
+  }
+  static INLINE Sources map_sources(const Call& call) {
+    return {{call.input, call.grad_residual ? call.grad_residual : call.grad_output}, nullptr};
+  }
+
+  static INLINE Sums reduce(const Call& call, const Grid& grid, const Tile& tile,
+                            Ring<true, false>& ring) {
+    Terms<float> terms[kLanes] = {};
+    if (tile.stat_of(0) < call.shape.stats())
+      for_each_lane(
+          [&](int lane) { terms[lane] = Backward::reduce_terms(call, tile.stat_of(lane)); });
+    if (tile.has_stat)
+      prefetch(&table_at(call, kInvstd, tile.stat)), prefetch(&table_at(call, kOffset, tile.stat));
+    Products mine[kLanes] = {}, fresh[kLanes] = {};
+    const auto settle = [&] {
+      for_each_lane([&](int lane) { mine[lane].add(fresh[lane]), fresh[lane] = {}; });
+    };
+    const auto sum = [&](auto rule, auto prepare) {
+      ring.for_each(
+          [&](const Place& place, const Pack& saved, const Pack& given, Pack& slot) {
+            const Pack dy = prepare(place, given, slot);
+            Products own{};
+            for_each_element([&](int element, int lane) {
+              if (!place.has(element)) return;
+              (kInterleaved ? fresh[lane] : own)
+                  .add(rule.gradient(terms[lane], saved[element], dy[element]));
+            });
+            if (!kInterleaved) fresh[0].add(own);
+          },
+          [&](int packs) {
+            if (packs % kRun == 0) settle();
+          });
+    };
+    if (call.grad_residual)
+      sum(FromInput<Activation::none>{0.f}, [&](const Place& place, const Pack& dy, Pack& slot) {
+        const Pack gated = gate_residual(call, place, dy);
+        slot = gated;
+        return gated;
+      });
+    else
+      with_backward_rule(call, [&](auto rule) {
+        sum(rule, [](const Place&, const Pack& dy, Pack&) { return dy; });
+      });
+    settle();
+    return add_over_block(grid, tile, mine);
+  }
+
+  static INLINE Pack gate_residual(const Call& call, const Place& place, const Pack dy) {
+    const Pack y = *place.in(call.output);
+    const Pack gated = Pack::of([&](int element, int) {
+      return gate_by_output(call.activation, call.activation_param, y[element], dy[element]);
+    });
+    place.store(call.grad_residual, gated);
+    return gated;
+  }
+
+  static INLINE void map(const Call& call, const Terms<float> (&terms)[kLanes],
+                         Ring<true, true>& ring) {
+    with_backward_rule(call, [&](auto rule) {
+      ring.for_each([&](const Place& place, const Pack& saved, const Pack& dy, Pack&) {
+        place.store(call.result, Pack::of([&](int element, int lane) {
+                      const auto gradient = rule.gradient(terms[lane], saved[element], dy[element]);
+                      return input_gradient(call.batch_statistics, terms[lane], gradient);
+                    }));
+      });
+    });
+  }
+
+  static INLINE void conclude(const Call&, Index, const Sums&) {}
+};
+
+}  // namespace mmsyncnorm::cuda

@@ -1,4 +1,7 @@
-"""Brings a value from a GPU to the host without waiting for it."""
+"""Brings values from a GPU to the host."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -19,3 +22,16 @@ class HostCopy:
     def wait(self) -> None:
         if self._event is not None:
             self._event.synchronize()
+
+
+@contextmanager
+def host_reads_allowed(device: torch.device) -> Iterator[None]:
+    """For a wait at first use, which ``torch.cuda.set_sync_debug_mode`` should not report."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == 'cuda' else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
@@ -69,3 +70,9 @@ def live(group: Group) -> dist.ProcessGroup:
         f'This layer was saved with a process group of ranks {list(group.ranks)}, and no such '
         "group exists. Create it with new_group(), or set the layer's process_group."
     )
+
+
+def gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
+    values = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values

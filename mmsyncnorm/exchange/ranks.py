@@ -12,13 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..host_copy import host_reads_allowed
 from ..settings import switch
-from . import groups
+from . import groups, peer_memory, shared_memory
 from .all_reduce import AllReduceRoute, Label, Mismatch, order_error
 from .naming import running_layers
-from .shared_memory import SharedMemoryRoute, agree_on_route
 
 is_distributed = dist.is_initialized
+Route = AllReduceRoute | shared_memory.SharedMemoryRoute | peer_memory.PeerMemoryRoute
 
 
 class Peers:
@@ -92,7 +93,7 @@ class Connection:
         self.links: weakref.WeakKeyDictionary[Peers, Link] = weakref.WeakKeyDictionary()
         self.serials: deque[int] = deque(maxlen=1024)
         self.layers_seen = 0
-        self.routes: dict[torch.device, AllReduceRoute | SharedMemoryRoute] = {}
+        self.routes: dict[torch.device, Route] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -101,13 +102,18 @@ class Connection:
             raise RuntimeError('The process group was destroyed. Run backward before that.')
         return group
 
-    def open_route(self, device: torch.device) -> AllReduceRoute | SharedMemoryRoute:
+    def open_route(self, device: torch.device) -> Route:
         check_order = switch('MMSYNCNORM_CHECK_ORDER', True)
-        if device.type != 'cpu':
-            return AllReduceRoute(self.ranks, check_order, deferred=True)
-        is_wanted = switch('MMSYNCNORM_SHARED_MEMORY', True)
-        route, check_order = agree_on_route(self.group, self.timeout, is_wanted, check_order)
-        return route or AllReduceRoute(self.ranks, check_order, deferred=False)
+        route: Route | None = None
+        if device.type == 'cpu':
+            terms = self.timeout, switch('MMSYNCNORM_SHARED_MEMORY', True), check_order
+            route, check_order = shared_memory.agree_on_route(self.group, *terms)
+        elif device.type == 'cuda':
+            # Off until it has run between two cards.
+            terms = self.timeout, switch('MMSYNCNORM_PEER_MEMORY', False), check_order
+            with torch.cuda.device(device), host_reads_allowed(device):
+                route, check_order = peer_memory.agree_on_route(device, self.group, *terms)
+        return route or AllReduceRoute(self.ranks, check_order, deferred=device.type != 'cpu')
 
     def sum(self, message: Tensor, label: Label) -> Tensor:
         route = self.routes.get(message.device)
@@ -123,8 +129,7 @@ class Connection:
         self.links.clear()
         self.serials.clear()
         self.layers_seen = 0
-        descriptions: list[Any] = [None] * self.ranks
-        dist.all_gather_object(descriptions, label, group=self.group)
+        descriptions = groups.gather(self.group, label)
         first_at = {label: rank for rank, label in reversed(list(enumerate(descriptions)))}
         places = sorted((rank, label.description) for label, rank in first_at.items())
         return order_error('; '.join(f'rank {rank} is at {place}' for rank, place in places))

@@ -11,13 +11,14 @@ import os
 import uuid
 from contextlib import suppress
 from datetime import timedelta
-from typing import IO, Any
+from typing import IO
 
 import torch.distributed as dist
 from torch import Tensor
 
 from ..log import warn_once
 from .all_reduce import Label, Mismatch
+from .groups import gather
 
 _MISMATCH, _DIED = 1, 2  # Of csrc/shared_sum.h.
 
@@ -57,12 +58,6 @@ class SharedMemoryRoute:
         )
 
 
-def _gather(group: dist.ProcessGroup, value: Any) -> list[Any]:
-    values = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
 def _create(ranks: int) -> tuple[IO[bytes], str]:
     from ..ops import _C
 
@@ -93,13 +88,13 @@ def agree_on_route(
         with suppress(*unavailable):
             file, name = _create(group.size())
             address = f'/proc/{os.getpid()}/fd/{file.fileno()}', name
-    addresses, wishes, checks = zip(*_gather(group, (address, is_wanted, check_order)))
+    addresses, wishes, checks = zip(*gather(group, (address, is_wanted, check_order)))
     if not all(wishes):
         return None, all(checks)
     if addresses[0] is not None:
         with suppress(*unavailable):
             route = SharedMemoryRoute(file or _attach(*addresses[0]), group, timeout, all(checks))
-    if not all(_gather(group, route is not None)):
+    if not all(gather(group, route is not None)):
         warn_once('These CPU ranks cannot share memory, so they use the slower all-reduce.')
         route = None
     return route, all(checks)

@@ -37,20 +37,28 @@ def cpu_backends() -> list[Backend]:
     ]
 
 
-def cuda_backend(index: int) -> Backend:
-    from .native import _C, NativePasses
-
-    version = nvrtc.load().version
+def _architecture(index: int) -> int:
     major, minor = torch.cuda.get_device_capability(index)
-    architecture = 10 * major + minor
+    return 10 * major + minor
+
+
+@cache
+def open_gpu(index: int) -> object:
+    from . import _C
+
     single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', True)
-    compile_variant = partial(kernel_cache.kernel_image, architecture)
+    compile_variant = partial(kernel_cache.kernel_image, _architecture(index))
     allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
-    gpu = _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)
+    return _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)
+
+
+def cuda_backend(index: int) -> Backend:
+    from .native import NativePasses
+
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Backend(
-        f'CUDA kernels (sm_{architecture}, NVRTC {version})',
-        Probation(partial(NativePasses, target=gpu, threads_or_stream=stream)),
+        f'CUDA kernels (sm_{_architecture(index)}, NVRTC {nvrtc.load().version})',
+        Probation(partial(NativePasses, target=open_gpu(index), threads_or_stream=stream)),
     )
 
 

@@ -1,13 +1,13 @@
 """Lets CUDA kernels serve only after they have run correctly on this card, in this process."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..compat import is_capturing
+from ..host_copy import host_reads_allowed
 from ..log import warn_once
 from .passes import Passes
 from .reference import ReferencePasses
@@ -15,18 +15,6 @@ from .self_check import SHAPES, TOLERANCES, worst_error
 
 if TYPE_CHECKING:  # The compiled module may be missing.
     from .native import NativePasses
-
-
-@contextmanager
-def _host_reads_allowed(x: Tensor) -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode() if x.is_cuda else 0
-    if mode:
-        torch.cuda.set_sync_debug_mode(0)
-    try:
-        yield
-    finally:
-        if mode:
-            torch.cuda.set_sync_debug_mode(mode)
 
 
 class Probation:
@@ -53,7 +41,7 @@ class Probation:
         )
         shape = next(p.shape for p in probes if self.bind(p, False).cuda_variant == variant)
         try:
-            with _host_reads_allowed(x):
+            with host_reads_allowed(x.device):
                 error = worst_error(self.bind, x.device, x.dtype, channels_last, shape)
             if error <= TOLERANCES[x.dtype]:
                 return True

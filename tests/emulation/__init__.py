@@ -62,6 +62,10 @@ def dirty_scratch(size):
     return torch.full([size], 1e30, dtype=torch.float64, device='cpu')
 
 
-def backend(ordinal=0, compile=image, single_kernel=True):
-    gpu = _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile, dirty_scratch)
+def open_gpu(ordinal=0, compile=image, single_kernel=True):
+    return _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile, dirty_scratch)
+
+
+def backend(*arguments, **options):
+    gpu = open_gpu(*arguments, **options)
     return Backend('emulation', partial(NativePasses, target=gpu, threads_or_stream=lambda: STREAM))

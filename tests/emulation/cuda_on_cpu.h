@@ -23,6 +23,7 @@ void __syncthreads();
 bool __syncthreads_and(bool value);
 double __shfl_xor_sync(unsigned mask, double value, int lanes);
 long long clock64();
+inline void __threadfence_system() { __sync_synchronize(); }
 
 // A copy lands only when it is waited for, and its target holds NaN until then.
 void emulated_copy(void* to, const void* from, int bytes);
@@ -39,6 +40,7 @@ char* shared_memory();
 void end_group_of_copies();
 inline void prefetch(const void*) {}
 void pause();
+long long nanoseconds();
 
 template <int kBytes>
 void start_copy(void* to, const void* from, bool) {

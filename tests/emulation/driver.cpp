@@ -2,10 +2,14 @@
 // It checks the launcher, indexing, reductions and barriers. It says nothing of speed.
 #undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <setjmp.h>
+#include <sys/mman.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -14,11 +18,15 @@
 
 #include "cuda_on_cpu.h"
 // The product's own argument types.
+#include "cuda/driver.h"
 #include "cuda/grid.h"
+#include "cuda/peers.h"
 
 using mmsyncnorm::Call;
 using mmsyncnorm::cuda::Grid;
 using mmsyncnorm::cuda::kThreads;
+using mmsyncnorm::cuda::MemoryTicket;
+using mmsyncnorm::cuda::PeerSum;
 
 Position threadIdx, blockIdx, gridDim;
 
@@ -41,6 +49,7 @@ struct Context {
 struct Loaded {
   void* address;  // Of a library, or of a kernel in it.
   Context* context;
+  bool is_peer_sum = false;
   unsigned most_shared_bytes = 48 << 10;
 };
 
@@ -71,7 +80,7 @@ Context* current() { return context_stack.empty() ? nullptr : context_stack.back
 std::mutex device_is_busy;
 jmp_buf scheduler, fibres[kThreads];
 bool finished[kThreads], reversed;
-void (*kernel)(Call, Grid);
+const Loaded* kernel;
 void** arguments;
 long launches;
 long long cycles[kThreads];
@@ -88,10 +97,16 @@ __attribute__((noinline)) void resume(int thread) {
   if (!_setjmp(scheduler)) _longjmp(fibres[thread], 1);
 }
 
+template <class First, class... Second>
+void call_kernel() {
+  reinterpret_cast<void (*)(First, Second...)>(kernel->address)(
+      *static_cast<First*>(arguments[0]), *static_cast<Second*>(arguments[1])...);
+}
+
 void fibre_main() {
   for (;;) {
     suspend();
-    kernel(*static_cast<Call*>(arguments[0]), *static_cast<Grid*>(arguments[1]));
+    kernel->is_peer_sum ? call_kernel<PeerSum>() : call_kernel<Call, Grid>();
     finished[threadIdx.x] = true;
   }
 }
@@ -151,6 +166,10 @@ double __shfl_xor_sync(unsigned, double value, int lanes) {
 long long clock64() { return cycles[threadIdx.x]; }
 void mmsyncnorm::cuda::pause() { cycles[threadIdx.x] += 1 << 20; }
 
+long long mmsyncnorm::cuda::nanoseconds() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1);
+}
+
 void emulated_copy(void* to, const void* from, int bytes) {
   std::memset(to, 0xff, bytes);
   copies[threadIdx.x].pending.push_back({to, from, bytes, copies[threadIdx.x].groups});
@@ -202,7 +221,8 @@ int cuModuleLoadData(Loaded** module, const char* image) {
 }
 
 int cuModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
-  *function = new Loaded{dlsym(module->address, name), module->context};
+  *function =
+      new Loaded{dlsym(module->address, name), module->context, name == std::string("peer_sum")};
   return (*function)->address ? kSuccess : kNotFound;
 }
 
@@ -216,6 +236,34 @@ int cuMemsetD32Async(unsigned* words, unsigned value, size_t count, void*) {
   return std::fill_n(words, count, value), kSuccess;
 }
 
+// Device memory is an anonymous file, and its ticket the path through which others open it.
+std::map<void*, int> files;
+
+int map_file(void** memory, int file) {
+  *memory = mmap(nullptr, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (*memory == MAP_FAILED) return kInvalidHandle;
+  return files[*memory] = file, kSuccess;
+}
+
+int cuCtxSynchronize() { return current() ? kSuccess : kInvalidContext; }
+int cuMemAlloc_v2(void** memory, size_t bytes) {
+  const int file = memfd_create("emulated", MFD_CLOEXEC);
+  return current() && !ftruncate(file, bytes) ? map_file(memory, file) : kInvalidContext;
+}
+int cuMemFree_v2(void* memory) {
+  munmap(memory, lseek(files.at(memory), 0, SEEK_END));
+  return close(files.extract(memory).mapped());
+}
+int cuIpcGetMemHandle(MemoryTicket* ticket, void* memory) {
+  *ticket = {};
+  snprintf(ticket->bytes, sizeof ticket->bytes, "/proc/%d/fd/%d", getpid(), files.at(memory));
+  return kSuccess;
+}
+int cuIpcOpenMemHandle_v2(void** memory, MemoryTicket ticket, unsigned) {
+  return map_file(memory, open(ticket.bytes, O_RDWR));
+}
+int cuIpcCloseMemHandle(void* memory) { return cuMemFree_v2(memory); }
+
 int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                    unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    void* stream, void** parameters, void**) {
@@ -227,7 +275,7 @@ int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned 
   const std::lock_guard lock(device_is_busy);
   if (launches++ == 0)
     for (int thread = 0; thread < kThreads; ++thread) create_fibre(thread);
-  kernel = reinterpret_cast<void (*)(Call, Grid)>(function->address);
+  kernel = function;
   shared = std::vector<mmsyncnorm::Sums>(shared_bytes / sizeof shared[0]);
   arguments = parameters, last_stream = stream, gridDim.x = blocks;
   for (unsigned i = 0; i < blocks; ++i) {

@@ -1,62 +1,16 @@
 // mmsyncnorm.ops._C: sees tensors only through Python, and links neither torch nor CUDA.
 // ops/_C.pyi lists the arguments.
-#include "tensors.h"
+#include "gpu.h"
 // Python.h must come first.
 #include <memory>
 
 #include "cpu/run.h"
-#include "cuda/device.h"
-#include "shared_sum.h"
 
-namespace mmsyncnorm {
+namespace mmsyncnorm::python {
+
+extern PyMethodDef exchange_methods[];
+
 namespace {
-
-using python::Arguments;
-using python::ErrorIsSet;
-using python::Torch;
-
-constexpr bool kReads = false, kWrites = true;
-
-struct Gpu {
-  cuda::Device device;
-  PyObject* compile = nullptr;   // (dtype, width, layout) -> bytes
-  PyObject* allocate = nullptr;  // (size) -> a float64 tensor
-
-  Gpu(const char* driver_path, int ordinal, bool single_kernel)
-      : device(driver_path, ordinal, single_kernel) {}
-  ~Gpu() {
-    Py_XDECREF(compile);
-    Py_XDECREF(allocate);
-  }
-
-  static Gpu& from(PyObject* capsule) {
-    void* gpu = PyCapsule_GetPointer(capsule, "Gpu");
-    if (!gpu) throw ErrorIsSet{};
-    return *static_cast<Gpu*>(gpu);
-  }
-
-  // Needs the GIL, which also guards the device's modules.
-  const cuda::Module& module_for(const cuda::Variant& variant) {
-    if (const cuda::Module* module = device.find(variant)) return *module;
-    const python::Owned image = python::owned(
-        PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.layout));
-    const char* bytes = PyBytes_AsString(image.get());
-    if (!bytes) throw ErrorIsSet{};
-    return *device.load(variant, bytes);
-  }
-
-  // Scratch memory comes from torch at every call, which is safe on any stream and in a CUDA graph.
-  void run(const Call& call, bool backward, cuda::Handle stream) {
-    const cuda::Work work = device.prepare(call, backward);
-    const cuda::Module& module = module_for(work.variant);
-    const python::Owned scratch =
-        python::owned(work.scratch_size ? PyObject_CallFunction(allocate, "L", work.scratch_size)
-                                        : Py_NewRef(Py_None));
-    void* address = Torch::get().address_of(scratch.get(), kWrites, true);
-    const python::ReleasedGil released;
-    device.run(call, work, module, static_cast<double*>(address), stream);
-  }
-};
 
 void read_geometry(Arguments geometry, Call& call) {
   call.shape = {geometry.integer(), geometry.integer(), geometry.integer(), geometry.integer()};
@@ -119,10 +73,10 @@ PyObject* run(Arguments& arguments) {
 
   if (PyLong_Check(target)) {
     const cpu::Kernels& kernels = *cpu::supported_kernels().at(PyLong_AsSize_t(target));
-    const python::ReleasedGil released;
+    const ReleasedGil released;
     (kBackward ? cpu::backward : cpu::forward)(call, kernels, int(threads_or_stream));
   } else {
-    Gpu::from(target).run(call, kBackward, reinterpret_cast<cuda::Handle>(threads_or_stream));
+    unwrap<Gpu>(target).run(call, kBackward, reinterpret_cast<cuda::Handle>(threads_or_stream));
   }
   Py_RETURN_NONE;
 }
@@ -141,7 +95,7 @@ PyObject* open_gpu(Arguments& arguments) {
   auto gpu = std::make_unique<Gpu>(driver_path, ordinal, arguments.flag());
   gpu->compile = Py_NewRef(arguments.object());
   gpu->allocate = Py_NewRef(arguments.object());
-  return PyCapsule_New(gpu.release(), "Gpu", [](PyObject* capsule) { delete &Gpu::from(capsule); });
+  return wrap(gpu.release());
 }
 
 PyObject* cuda_variant(Arguments& arguments) {
@@ -169,39 +123,23 @@ PyObject* state_fits(Arguments& arguments) {
   }
 }
 
-PyObject* shared_memory_size(Arguments& arguments) {
-  return PyLong_FromLongLong(shared_sum::memory_size(int(arguments.integer())));
-}
-
-PyObject* sum_in_shared_memory(Arguments& arguments) {
-  Arguments fields = arguments.tuple();
-  const shared_sum::Group group{fields.address(true), int(fields.integer()), int(fields.integer()),
-                                int(fields.integer()), fields.real()};
-  const Index tag = arguments.integer();
-  double* message = arguments.address<double>(true);
-  const Index size = arguments.integer();
-  shared_sum::Outcome outcome;
-  {
-    python::ReleasedGil released;
-    outcome = shared_sum::sum(group, tag, message, size, [&] { released.check_signals(); });
-  }
-  return Py_BuildValue("ii", outcome.status, outcome.rank);
-}
-
-PyMethodDef methods[] = {python::method<remember_torch>("remember_torch"),
-                         python::method<state_fits>("state_fits"),
-                         python::method<shared_memory_size>("shared_memory_size"),
-                         python::method<sum_in_shared_memory>("shared_sum"),
-                         python::method<run<false>>("forward"),
-                         python::method<run<true>>("backward"),
-                         python::method<instruction_sets>("instruction_sets"),
-                         python::method<open_gpu>("open_gpu"),
-                         python::method<cuda_variant>("cuda_variant"),
+PyMethodDef methods[] = {method<remember_torch>("remember_torch"),
+                         method<state_fits>("state_fits"),
+                         method<run<false>>("forward"),
+                         method<run<true>>("backward"),
+                         method<instruction_sets>("instruction_sets"),
+                         method<open_gpu>("open_gpu"),
+                         method<cuda_variant>("cuda_variant"),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, {}, {}, {}, {}};
 
 }  // namespace
-}  // namespace mmsyncnorm
+}  // namespace mmsyncnorm::python
 
-PyMODINIT_FUNC PyInit__C() { return PyModule_Create(&mmsyncnorm::definition); }
+PyMODINIT_FUNC PyInit__C() {
+  PyObject* module = PyModule_Create(&mmsyncnorm::python::definition);
+  if (module && PyModule_AddFunctions(module, mmsyncnorm::python::exchange_methods))
+    Py_CLEAR(module);
+  return module;
+}

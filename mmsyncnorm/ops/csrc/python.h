@@ -54,6 +54,19 @@ class Arguments {
   }
 };
 
+// A capsule that owns an object whose type has a `kName`.
+template <class T>
+T& unwrap(PyObject* capsule) {
+  void* object = PyCapsule_GetPointer(capsule, T::kName);
+  if (!object) throw ErrorIsSet{};
+  return *static_cast<T*>(object);
+}
+
+template <class T>
+PyObject* wrap(T* object) {
+  return PyCapsule_New(object, T::kName, [](PyObject* capsule) { delete &unwrap<T>(capsule); });
+}
+
 class ReleasedGil {
   PyThreadState* state_ = PyEval_SaveThread();
 

@@ -13,6 +13,8 @@ inline Owned owned(PyObject* object) {
   return {object, Py_DecRef};
 }
 
+constexpr bool kReads = false, kWrites = true;
+
 // What we need of torch, handed over once by ops/native.py.
 struct Torch {
   PyObject *read_address, *write_address, *stride;  // Unbound methods.

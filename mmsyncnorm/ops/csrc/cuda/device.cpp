@@ -65,7 +65,8 @@ const Module* Device::load(const Variant& variant, const void* image) {
   const Module kernels{{kernel("forward"), kernel("add_moments")},
                        {kernel("backward"), kernel("add_grad_sums")},
                        kernel("update_running"),
-                       kernel("add_groups")};
+                       kernel("add_groups"),
+                       kernel("peer_sum")};
   for (const Handle passes : {kernels.forward.passes, kernels.backward.passes})
     driver_.set_function_attribute(passes, kMostDynamicSharedBytes,
                                    int(properties_.shared_bytes_per_block));

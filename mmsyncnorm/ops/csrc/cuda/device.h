@@ -19,7 +19,7 @@ struct Module {
   struct Direction {
     Handle passes, add_partials;
   } forward, backward;
-  Handle update_running, add_groups;
+  Handle update_running, add_groups, peer_sum;
 };
 
 class Device {
@@ -34,6 +34,9 @@ class Device {
   Work prepare(const Call& call, bool backward) const;
   // `scratch` has `work.scratch_size` doubles, whose contents do not matter.
   void run(Call call, const Work& work, const Module& module, double* scratch, Handle stream) const;
+
+  const Driver& driver() const { return driver_; }
+  Handle context() const { return context_; }
 
  private:
   Driver driver_;

@@ -9,6 +9,11 @@ namespace mmsyncnorm::cuda {
 
 using Handle = void*;  // A context, module, function or stream.
 
+// Lets another process map an allocation.
+struct MemoryTicket {
+  char bytes[64];
+};
+
 class Driver {
   void* library_;
 
@@ -66,6 +71,12 @@ class Driver {
   Function<Handle*, Handle, const char*> get_function{this, "cuModuleGetFunction"};
   Function<Handle, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
   Function<void*, unsigned, size_t, Handle> fill_words{this, "cuMemsetD32Async"};
+  Function<void**, size_t> allocate{this, "cuMemAlloc_v2"};
+  Function<void*> free{this, "cuMemFree_v2"};
+  Function<> synchronize{this, "cuCtxSynchronize"};
+  Function<MemoryTicket*, void*> share_memory{this, "cuIpcGetMemHandle"};
+  Function<void**, MemoryTicket, unsigned> map_memory{this, "cuIpcOpenMemHandle_v2"};
+  Function<void*> unmap_memory{this, "cuIpcCloseMemHandle"};
   Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
            void**, void**>
       launch{this, "cuLaunchKernel"};

@@ -51,6 +51,12 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+INLINE Index nanoseconds() {
+  Index time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 INLINE void pause() {
 #if __CUDA_ARCH__ >= 700
   __nanosleep(100);

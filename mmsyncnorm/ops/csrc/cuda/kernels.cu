@@ -1,5 +1,6 @@
 // The kernels. One serves each direction: it runs the reduction, the map or both, as the call says.
 #include "passes.cuh"
+#include "peer_sum.cuh"
 #include "splits.cuh"
 
 namespace mmsyncnorm::cuda {
@@ -103,6 +104,10 @@ KERNEL(update_running) {
 KERNEL(add_groups) {
   const Index channel = Index(blockIdx.x) * kThreads + threadIdx.x;
   if (channel < call.shape.channels) Backward::add_groups(call, channel);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) peer_sum(const PeerSum sum) {
+  add_peers(sum);
 }
 
 }  // namespace mmsyncnorm::cuda

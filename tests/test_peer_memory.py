@@ -1,0 +1,167 @@
+"""GPU ranks of one machine sum through each other's memory: the kernel, and then the route."""
+
+import os
+import signal
+import time
+from pathlib import Path
+from unittest import mock
+
+import backends
+import emulation
+import pytest
+import torch
+import torch.distributed as dist
+from families import SYNCHRONISED, make
+from ranks import Ranks
+from test_faults import TwoLayers
+from test_ranks import batch, check_ranks, step_without_host_reads
+from test_rest_of_torch import replay_a_graph
+from test_shared_memory import messages
+from truth import randomised
+
+from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm.exchange import peer_memory
+from mmsyncnorm.exchange import ranks as exchange
+from mmsyncnorm.exchange.all_reduce import CAPACITY
+from mmsyncnorm.exchange.groups import gather
+from mmsyncnorm.ops import _C
+
+ON = {'MMSYNCNORM_PEER_MEMORY': '1'}
+
+
+class EmulatedPeers:
+    def __init__(self, rank, seconds):
+        self.report = torch.zeros(3, dtype=torch.int64)
+        self.peers = _C.open_peers(emulation.open_gpu(), rank, 3, seconds, self.report.data_ptr())
+        tickets = gather(dist.group.WORLD, _C.peer_ticket(self.peers))
+        _C.connect_peers(self.peers, b''.join(tickets))
+        dist.barrier()
+
+    def sum(self, message, tag=7):
+        _C.peer_sum(self.peers, 0, tag, message.data_ptr(), len(message))
+        return message
+
+
+def sum_in_emulation(rank):
+    peers = EmulatedPeers(rank, 60)
+    for size in (0, 1, 255, 256, 257, CAPACITY, *range(2, 20)):
+        parts = messages(size)
+        assert torch.equal(peers.sum(parts[rank].clone()), parts[0] + parts[1] + parts[2])
+    with pytest.raises(RuntimeError, match='too long'):
+        peers.sum(torch.zeros(CAPACITY + 1).double())
+    return peers.report.tolist()
+
+
+def test_the_kernel_adds_in_rank_order(ranks):
+    emulation.build()
+    assert ranks(3).run(sum_in_emulation) == [[0, 0, 0]] * 3
+
+
+def fail_in_emulation(rank, fault):
+    peers = EmulatedPeers(rank, 0.3 if fault == 'absent' else 60)
+    if rank != 1 or fault != 'absent':
+        assert peers.sum(torch.ones(5).double(), tag=9 if rank == 1 else 7).isnan().all()
+        assert peers.sum(torch.ones(5).double()).isnan().all()
+    dist.barrier()
+    return peers.report.tolist()
+
+
+def test_the_kernel_reports_the_first_fault_and_gives_nan_from_then_on(ranks):
+    emulation.build()
+    assert ranks(3).run(fail_in_emulation, 'elsewhere') == [[1, 1, 7], [1, 0, 9], [1, 1, 7]]
+    assert ranks(3).run(fail_in_emulation, 'absent') == [[2, 1, 7], [0, 0, 0], [2, 1, 7]]
+
+
+def route_name(rank=None):
+    (route,) = exchange.connection_to(None).routes.values()
+    return route.name
+
+
+def sum_on_changing_streams(rank):
+    link, streams = exchange.Peers().link(), [torch.cuda.Stream() for _ in range(2)]
+    for size in (1, 257, CAPACITY, CAPACITY + 1, 50_000, *range(2, 30)):
+        parts = messages(size)
+        with torch.cuda.stream(streams[size % 2]):
+            total = link.sum(parts[rank].cuda(), 'forward').cpu()
+        if size <= CAPACITY:
+            assert torch.equal(total, parts[0] + parts[1] + parts[2])
+        torch.testing.assert_close(total, parts.sum(0))
+    return route_name()
+
+
+@backends.needs_gpu
+def test_gpus_give_one_big_batch(ranks):
+    group = ranks(3, 'gpu', **ON)
+    assert group.run(sum_on_changing_streams) == ['peer memory'] * 3
+    check_ranks(group, 'gpu', randomised(NaiveSyncBatchNorm2d(8)), *batch(4, 8, 9, 12), (3, 0, 1))
+
+
+@backends.needs_gpu
+def test_gpus_never_wait_for_the_host_and_replay_graphs(ranks):
+    group = ranks(2, 'gpu', **ON)
+    assert group.run(step_without_host_reads) == [200, 200]
+    group.run(replay_a_graph, list(SYNCHRONISED))
+    assert group.run(route_name) == ['peer memory'] * 2
+
+
+def first_step(rank, obstacle):
+    if rank == 1 and obstacle == 'every rank':
+        os.environ['MMSYNCNORM_PEER_MEMORY'] = '0'
+    host = f'host {rank * (obstacle == "several machines")}'
+    refusal = RuntimeError(obstacle) if rank == 1 else None
+    with (
+        mock.patch('socket.gethostname', return_value=host),
+        mock.patch.object(_C, 'connect_peers', side_effect=refusal),
+        mock.patch.object(peer_memory, 'warn_once') as warn,
+    ):
+        exchange.connection_to(None).routes.clear()
+        layer = make('naive').cuda()
+        layer(torch.full((2, 4, 3, 3), float(rank), device='cuda'))
+    return route_name(), layer.running_mean.tolist(), obstacle in str(warn.call_args)
+
+
+@backends.needs_gpu
+def test_all_gpus_take_the_all_reduce_if_one_must():
+    with Ranks(2, 'nccl', **ON) as group:
+        for obstacle in ('several machines', 'no peer access', 'every rank'):
+            first, second = group.run(first_step, obstacle)
+            assert first == ('all-reduce', [0.5] * 4, True) and second[:2] == first[:2]
+
+
+def swap(rank):
+    model = TwoLayers(make('naive'), make('naive')).cuda()
+    model(False)
+    before = model.head.running_mean.clone()
+    with pytest.raises(RuntimeError, match='different order') as caught:
+        model(rank == 1)
+        torch.cuda.synchronize()
+        model(False)
+    assert torch.equal(model.head.running_mean, before)
+    return str(caught.value)
+
+
+@backends.needs_gpu
+def test_a_different_order_on_gpus_moves_no_statistic():
+    with Ranks(2, 'nccl', **ON) as group:
+        first, second = group.run(swap)
+    assert "at 'head' (forward" in first and "at 'neck' (forward" in second
+
+
+def be_killed(rank):
+    layer, x = make('naive').cuda(), torch.randn(2, 4, 3, 3, device='cuda')
+    layer(x)
+    torch.cuda.synchronize()
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(1)
+    assert layer(x).isnan().all()
+    layer(x)
+
+
+@backends.needs_gpu
+def test_a_killed_gpu_rank_ends_the_others_and_leaves_nothing():
+    before = set(Path('/dev/shm').iterdir())
+    with Ranks(2, 'nccl', timeout=15, **ON) as group:
+        killed, survivor = group.attempt(be_killed)
+    assert killed is None and 'rank 0 of the group did not come in 15 s' in survivor.message
+    assert set(Path('/dev/shm').iterdir()) <= before

@@ -30,9 +30,10 @@ SUITES = {
     'traffic': traffic.traffic,
     'host': layers.host,
     'sync': sync.sync,
+    'exchange': sync.alone,
 }
 # Only at the last thread count: it plays no part in them, or they take minutes.
-RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'sync'}
+RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'sync', 'exchange'}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -21,15 +21,12 @@ def normalize(
     inversion: Inversion | None = None,
 ) -> Tensor:
     """Return ``act(xhat * weight + bias [+ residual])``, with statistics pooled over ``peers``."""
-    check_input(x)
     if is_compiling():
         return _compile(x, state, options, peers, residual)
-    if standard.is_transformed() or standard.is_symbolic(x):
+    if standard.is_needed(x):
         return _trace(x, state, options, peers, residual)
     x, passes = steps.prepare(x, options)
-    has_mean, has_variance = state[2] is not None, state[3] is not None
-    is_complete = has_mean == has_variance and (has_mean or options.batch_statistics)
-    if not (is_complete and passes.accepts(state)):
+    if not passes.accepts(state, options):
         check_state(x, state, options)
     if residual is not None:
         residual = passes.conform(residual)
@@ -38,10 +35,10 @@ def normalize(
     state = steps.once_per_step(state, options)
     if not torch.is_grad_enabled():
         return steps.forward(passes, options, x, state, link, residual)[0]
-    job = function.Job(passes, options, state, link)
+    job = function.make_job((passes, options, state, link, None, None))
     if inversion is not None and residual is None:
         job = job.with_inversion(inversion, x)
-    return function.apply(x, state.weight, state.bias, residual, job)
+    return function.apply(x, state[0], state[1], residual, job)
 
 
 _outside_the_graph = torch._disable_dynamo(normalize)
@@ -50,6 +47,7 @@ _outside_the_graph = torch._disable_dynamo(normalize)
 def _compile(
     x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
 ) -> Tensor:
+    check_input(x)
     if not library.IS_AVAILABLE:
         return _outside_the_graph(x, state, options, peers, residual)
     check_state(x, state, options)
@@ -62,6 +60,7 @@ def _compile(
 def _trace(
     x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
 ) -> Tensor:
+    check_input(x)
     if not torch.jit.is_tracing():  # There each comparison of sizes would warn.
         check_state(x, state, options)
     if x.is_meta or peers is None or peers.link() is None:

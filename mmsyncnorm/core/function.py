@@ -9,10 +9,12 @@ from torch import Tensor
 from ..compat import direct_apply, lazy_clone
 from ..exchange.ranks import Link
 from ..ops import Options, Passes, Saved, State
-from ..ops.options import LEAKY_RELU, GradientTypes
+from ..ops.options import LEAKY_RELU, GradientTypes, maker
 from . import inversion as inverting
 from . import recompute, second_order, steps
 from .inversion import Inversion
+
+_make_saved = maker(Saved)
 
 
 class Job(NamedTuple):
@@ -48,16 +50,14 @@ class Job(NamedTuple):
 
     def unpack(self, tensors: Sequence[Tensor]) -> Saved:
         values, table, output, _ = tensors
-        from_output = table.dim() == 3
-        return Saved(
-            self.passes.conform(values),
-            table[0] if from_output else table,
-            None if output is None else self.passes.conform(output),
-            from_output,
+        conform, from_output = self.passes.conform, table.dim() == 3
+        output = None if output is None else conform(output)
+        return _make_saved(
+            (conform(values), table[0] if from_output else table, output, from_output)
         )
 
     def gradient_types(self, needs_weight: bool, needs_bias: bool) -> GradientTypes:
-        weight, bias = self.state[:2]
+        weight, bias, _, _, _ = self.state
         return (
             weight.dtype if needs_weight and weight is not None else None,
             bias.dtype if needs_bias and bias is not None else None,
@@ -98,3 +98,4 @@ class Normalization(torch.autograd.Function):
 
 
 apply = direct_apply(Normalization)
+make_job = maker(Job)

@@ -20,9 +20,13 @@ def is_transformed() -> bool:
     )
 
 
-def is_symbolic(x: Tensor) -> bool:
-    """Whether ``x`` is meta, fake or a wrapper, or ``make_fx`` is recording."""
-    if x.is_meta or (type(x) is not Tensor and _C._dispatch_keys(x).has(_C.DispatchKey.Python)):
+def is_needed(x: Tensor) -> bool:
+    """Whether ``x`` is transformed, meta, fake, a wrapper or no tensor, or ``make_fx`` records."""
+    if type(x) is not Tensor and (
+        not isinstance(x, Tensor) or _C._dispatch_keys(x).has(_C.DispatchKey.Python)
+    ):
+        return True
+    if x.is_meta or is_transformed():
         return True
     if not _C._len_torch_dispatch_stack():
         return False

@@ -5,14 +5,17 @@ from torch import Tensor
 from ..compat import is_replaying
 from ..exchange.ranks import Link
 from ..log import warn_once
-from ..ops import Options, Passes, Saved, State, passes_for
+from ..ops import Options, Passes, Saved, State, known_passes, passes_for
 from ..ops.options import Gradients, GradientTypes
-from .checks import single_value_error
+from .checks import check_input, single_value_error
 
 
 def prepare(x: Tensor, options: Options) -> tuple[Tensor, Passes]:
     """Return the input in a layout that the passes read, and the passes for it."""
-    passes = passes_for(x, options.per_sample)
+    passes = known_passes(x, options.per_sample)
+    if passes is None:  # Otherwise an input just like it has passed.
+        check_input(x)
+        passes = passes_for(x, options.per_sample)
     if passes.is_dense and not x.is_neg():
         return x, passes
     warn_once(

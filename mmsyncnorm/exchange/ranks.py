@@ -32,6 +32,7 @@ class Peers:
         self.group_key = groups.key_of(self.group)
         self.serial = next(self._serials)
         self.path: str | None = None
+        self.last: tuple[weakref.ref, Link | None] | None = None  # Holds while that world lasts.
 
     def __deepcopy__(self, memo: dict) -> 'Peers':
         return Peers(self.group)
@@ -41,6 +42,14 @@ class Peers:
 
     def link(self) -> 'Link | None':
         """Return the way to the other ranks, or None if there are none."""
+        world = dist.distributed_c10d._world.default_pg
+        if world is None:
+            return None
+        if self.last is None or self.last[0]() is not world:
+            self.last = weakref.ref(world), self._find_link()
+        return self.last[1]
+
+    def _find_link(self) -> 'Link | None':
         connection = connection_to(self.group)
         if connection is None:
             return None
@@ -126,6 +135,8 @@ class Connection:
 
     def _explain(self, label: Label) -> RuntimeError:
         # What the ranks remember of their first steps now differs, so they start afresh.
+        for peers in self.links:
+            peers.last = None
         self.links.clear()
         self.serials.clear()
         self.layers_seen = 0

@@ -1,6 +1,7 @@
 """What the batch and instance layers share."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
+from ..compat import is_compiling
 from ..core.checks import (
     activation_name,
     activation_param_of,
@@ -20,6 +22,11 @@ from ..core.inversion import Inversion
 from ..exchange.groups import Group
 from ..exchange.ranks import Peers
 from ..ops import Options, State
+from ..ops.options import maker
+
+_parameters_of = itemgetter('weight', 'bias')
+_buffers_of = itemgetter('running_mean', 'running_var', 'num_batches_tracked')
+_make_state = maker(State)
 
 
 class Synchronised:
@@ -70,12 +77,12 @@ class ActivatedNorm(_NormBase):
             )
 
     def _state(self) -> State:
-        parameters, buffers = self._parameters, self._buffers
-        if 'weight' in parameters and 'bias' in parameters and len(buffers) == 3:
+        if not is_compiling():
             # Ten times as fast as attributes, which replicas and parametrisations need.
-            counter = buffers['num_batches_tracked']
-            running = buffers['running_mean'], buffers['running_var']
-            return State(parameters['weight'], parameters['bias'], *running, counter)
+            try:
+                return _make_state(_parameters_of(self._parameters) + _buffers_of(self._buffers))
+            except KeyError:
+                pass
         running = self.running_mean, self.running_var
         return State(self.weight, self.bias, *running, self.num_batches_tracked)
 
@@ -133,19 +140,6 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     def normalize(
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
-        return self._normalize(
-            x, activation, activation_param, residual, self.peers, self.inversion
-        )
-
-    def _normalize(
-        self,
-        x: Tensor,
-        activation: str,
-        param: float,
-        residual: Tensor | None,
-        peers: Peers | None,
-        inversion: Inversion | None,
-    ) -> Tensor:
-        state, options = self._arguments(x, activation, param)
-        peers = peers if self.training else None
-        return core.normalize(x, state, options, peers, residual, inversion)
+        state, options = self._arguments(x, activation, activation_param)
+        peers = self.peers if self.training else None
+        return core.normalize(x, state, options, peers, residual, self.inversion)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import core
 from ..core.checks import activation_name
 from ..core.inversion import Inversion
 from ..core.replicas import normalize_replica
@@ -49,9 +50,10 @@ class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
         inversion = self.inversion if self.inplace and self.has_activation else None
-        peers = self.peers if self.sync else None
-        if self.seat is None or not (self.training and self.sync):
-            return self._normalize(x, activation, activation_param, residual, peers, inversion)
+        peers = self.peers if self.sync and self.training else None
+        if self.seat is None or peers is None:
+            state, options = self._arguments(x, activation, activation_param)
+            return core.normalize(x, state, options, peers, residual, inversion)
 
         def arguments() -> tuple[State, Options]:
             assert self.seat is not None and self.original is not None and residual is None

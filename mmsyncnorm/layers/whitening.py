@@ -37,7 +37,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager:
 def is_in_a_graph(x: Tensor) -> bool:
     if is_compiling():
         return IS_AVAILABLE  # An older torch breaks the graph at the autograd functions.
-    return standard.is_transformed() or standard.is_symbolic(x)
+    return standard.is_needed(x)
 
 
 class Whitening(Synchronised, Replicated):

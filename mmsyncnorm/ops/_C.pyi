@@ -8,9 +8,20 @@ from .options import Options, State
 Geometry = tuple[int, int, int, int, int]  # groups, rows, channels, inner, dtype
 
 def remember_torch(
-    read_address: Callable, write_address: Callable, stride: Callable, /, *dtypes: torch.dtype
+    read_address: Callable,
+    write_address: Callable,
+    stride: Callable,
+    is_neg: Callable,
+    bump_versions: Callable,
+    /,
+    *dtypes: torch.dtype,
 ) -> None: ...
-def state_fits(state: State, shape: tuple[int], device: torch.device, dtype: int, /) -> bool: ...
+def state_fits(
+    state: State, batch_statistics: bool, usual: tuple[tuple[int], torch.device, int], /
+) -> bool: ...
+def is_like(
+    tensor: Tensor, usual: tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device], /
+) -> bool: ...
 
 # `target` is a position in instruction_sets(), or what open_gpu() returned.
 def forward(

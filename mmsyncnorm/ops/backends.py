@@ -22,6 +22,7 @@ class Backend(NamedTuple):
 
 
 REFERENCE = Backend('reference', ReferencePasses)
+LEAST_FOR_VECTORS, LEAST_FOR_WIDEST = 2**12, 2**17  # Elements of a CPU tensor.
 
 
 def cpu_backends() -> list[Backend]:
@@ -35,6 +36,22 @@ def cpu_backends() -> list[Backend]:
         )
         for index, name in enumerate(_C.instruction_sets())
     ]
+
+
+def best_cpu_backend() -> Backend:
+    """Wide vector units take microseconds to wake, and the widest slow the clock for all code."""
+    widest, *narrower = cpu_backends()
+    middle, narrowest = (
+        (narrower[0], narrower[-1]) if len(narrower) == 2 else (widest, (narrower or [widest])[0])
+    )
+
+    def bind(x: Tensor, per_sample: bool) -> Passes:
+        size = x.numel()
+        if size < LEAST_FOR_VECTORS and x.dtype != torch.float16:  # The baseline converts slowly.
+            return narrowest.bind(x, per_sample)
+        return (middle if size < LEAST_FOR_WIDEST else widest).bind(x, per_sample)
+
+    return Backend(widest.name, bind)
 
 
 def _architecture(index: int) -> int:
@@ -71,7 +88,7 @@ def backend_for(device: torch.device) -> Backend:
         return REFERENCE
     try:
         if device.type == 'cpu':
-            return cpu_backends()[0]
+            return best_cpu_backend()
         if device.type == 'cuda' and torch.version.cuda:
             return cuda_backend(device.index)
         reason = 'There are no kernels for this kind of device.'
@@ -89,9 +106,16 @@ _MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow 
 _plans: dict[tuple, Passes] = {}
 
 
+def known_passes(x: Tensor, per_sample: bool) -> Passes | None:
+    """Return the passes that an earlier tensor of this kind got. ``x`` may be any tensor."""
+    try:
+        return _plans.get((x.shape, x.stride(), x.dtype, x.device, x.layout, per_sample))
+    except RuntimeError:  # It has no strides, or no one shape.
+        return None
+
+
 def passes_for(x: Tensor, per_sample: bool) -> Passes:
-    key = x.shape, x.stride(), x.dtype, x.device, per_sample
-    passes = _plans.get(key)
+    passes = known_passes(x, per_sample)
     if passes is None:
         backend = backend_for(x.device)
         if x.dtype == torch.float64 and backend is not REFERENCE:
@@ -99,5 +123,6 @@ def passes_for(x: Tensor, per_sample: bool) -> Passes:
             backend = REFERENCE
         if len(_plans) >= _MOST_PLANS:
             _plans.clear()
+        key = x.shape, x.stride(), x.dtype, x.device, x.layout, per_sample
         passes = _plans[key] = backend.bind(x, per_sample)
     return passes

@@ -17,7 +17,9 @@ from .passes import Passes
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 REDUCE, MAP, BOTH = 1, 2, 3
 
-_C.remember_torch(read_address, Tensor.data_ptr, Tensor.stride, *DTYPES, torch.int64)
+_C.remember_torch(
+    read_address, Tensor.data_ptr, Tensor.stride, Tensor.is_neg, bump_versions, *DTYPES, torch.int64
+)
 _NO_STATE = State()
 
 
@@ -34,6 +36,7 @@ class NativePasses(Passes):
         self.target, self.threads_or_stream = target, threads_or_stream
         self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
         self.usual_state = (self.channels,), self.device, DTYPES[x.dtype]
+        self.usual_tensor = self.shape, x.stride() if self.is_dense else None, x.dtype, self.device
         self.table_layouts = [((table_rows(i), self.stats), (self.stats, 1)) for i in (False, True)]
         self.message_size = 2 * self.stats + 2
 
@@ -42,8 +45,11 @@ class NativePasses(Passes):
         """Which kernels a GPU runs, given aligned tensors."""
         return _C.cuda_variant(self.geometry)
 
-    def accepts(self, state: State) -> bool:
-        return _C.state_fits(state, *self.usual_state)
+    def accepts(self, state: State, options: Options) -> bool:
+        return _C.state_fits(state, options.batch_statistics, self.usual_state)
+
+    def conform(self, tensor: Tensor) -> Tensor:
+        return tensor if _C.is_like(tensor, self.usual_tensor) else super().conform(tensor)
 
     def _message(self) -> Tensor:
         return torch.empty(self.message_size, dtype=torch.float64, device=self.device)
@@ -78,8 +84,6 @@ class NativePasses(Passes):
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
             message, table, x, y, residual, state, False,
         )  # fmt: skip
-        if options.batch_statistics:
-            bump_versions([buffer for buffer in state[2:] if buffer is not None])
         return y, table
 
     def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:

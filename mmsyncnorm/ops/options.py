@@ -1,6 +1,8 @@
 """What the passes take besides tensors."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,14 @@ MEAN, SCALE, SHIFT, INVSTD, OFFSET, BIAS, INVERSE_WEIGHT, AMPLIFICATION = range(
 
 def table_rows(invertible: bool) -> int:
     return AMPLIFICATION + 1 if invertible else OFFSET + 1
+
+
+Record = TypeVar('Record', bound=tuple)
+
+
+def maker(record: type[Record]) -> Callable[[Iterable], Record]:
+    """``record._make`` in a third of the time, for what is built at every call. Not traceable."""
+    return partial(tuple.__new__, record)
 
 
 class Options(NamedTuple):

@@ -54,7 +54,7 @@ class Passes(ABC):
         self.stats, self.count = self.groups * self.channels, self.rows * self.inner
         check_size(self.stats * self.count, self.stats)
 
-    def accepts(self, state: State) -> bool:
+    def accepts(self, state: State, options: Options) -> bool:
         """A quick test of the usual state. Otherwise ``core.checks`` has the last word."""
         return False
 

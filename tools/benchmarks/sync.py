@@ -1,16 +1,23 @@
-"""Synchronised layers on two real ranks, two samples each."""
+"""Synchronised layers, two samples a rank: on two real ranks, and on a GPU in a group of one.
+
+A group of one makes every call and has no traffic. It shows what one card cannot show with two
+ranks, which there take turns in slices of milliseconds.
+"""
 
 import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import cache, partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import mmsyncnorm
+from mmsyncnorm.exchange import groups, ranks
 from mmsyncnorm.functional import AllReduce
 
 from .layers import TorchSyncBatchNorm, draw, row_for
@@ -33,31 +40,52 @@ class AutogradSyncBatchNorm(nn.BatchNorm2d):
         return input * scale[:, None, None] + (self.bias - mean * scale)[:, None, None]
 
 
+@cache
+def connection_on(peer_memory: bool) -> ranks.Connection:
+    return ranks.Connection(groups.live(None))
+
+
+def on_route(model: nn.Module, x: Tensor, peer_memory: bool) -> nn.Module:
+    """Give the layers a connection of their own, which a group of one would not get."""
+    with (
+        mock.patch.object(ranks, 'connection_to', return_value=connection_on(peer_memory)),
+        mock.patch.dict(os.environ, MMSYNCNORM_PEER_MEMORY=str(int(peer_memory))),
+    ):
+        model(x)
+    return model
+
+
 def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
-    channels = shape[1]
-    alone = [dist.new_group([rank]) for rank in range(RANKS)][dist.get_rank()]
-    peer = TorchSyncBatchNorm if settings.on_gpu else AutogradSyncBatchNorm
-    ours = mmsyncnorm.NaiveSyncBatchNorm2d
-    links: dict[str, Callable[[], list[nn.Module]]] = {
-        'ours': lambda: [ours(channels, activation='relu')],
-        'SyncBatchNorm' if settings.on_gpu else 'autograd sync': lambda: [
-            peer(channels),
-            nn.ReLU(),
-        ],
-        'ours, local': lambda: [ours(channels, activation='relu', process_group=alone)],
-    }
+    channels, size = shape[1], dist.get_world_size()
+    local = [dist.new_group([rank]) for rank in range(size)][dist.get_rank()]
     variant = shape, torch.float32, 'channels-first'
-    inputs = [(draw(*variant, settings).requires_grad_(), draw(*variant, settings))]
-    steps = {}
-    for name, link in links.items():
-        model = nn.Sequential(*(layer for _ in range(length) for layer in link()))
-        steps[name] = training_step(model.to(settings.device), inputs)
-    check_agreement({name: steps[name] for name in list(steps)[:2]}, torch.float32)
-    row = row_for(
-        f'a chain of {length} on two ranks' if length > 1 else 'one layer on two ranks', *variant
-    )
+    x, dy = draw(*variant, settings).requires_grad_(), draw(*variant, settings)
+
+    def build(*makers: Callable[[], nn.Module]) -> nn.Module:
+        return nn.Sequential(*(make() for _ in range(length) for make in makers)).to(x.device)
+
+    ours = partial(mmsyncnorm.NaiveSyncBatchNorm2d, channels, activation='relu')
+    if settings.on_gpu:
+        models = {
+            'ours': on_route(build(ours), x, peer_memory=False),
+            'SyncBatchNorm': build(partial(TorchSyncBatchNorm, channels), nn.ReLU),
+            'ours, peer memory': on_route(build(ours), x, peer_memory=True),
+        }
+    else:
+        peer = partial(AutogradSyncBatchNorm, channels)
+        models = {'ours': build(ours), 'autograd sync': build(peer, nn.ReLU)}
+    steps = {name: training_step(model, [(x, dy)]) for name, model in models.items()}
+    check_agreement(steps, torch.float32)
+    steps['ours, local'] = training_step(build(partial(ours, process_group=local)), [(x, dy)])
+    what = f'a chain of {length}' if length > 1 else 'one layer'
+    row = row_for(f'{what} {"on two ranks" if size > 1 else "in a group of one"}', *variant)
     row.wall_us = wall_us(steps, settings)
     return row
+
+
+def chains(settings: Settings) -> list[Row]:
+    shapes = [(2, 16, 8, 8), (2, 64, 16, 16), (2, 256, 25, 42)][: settings.quick or None]
+    return [chain(length, shape, settings) for length in (1, 10) for shape in shapes]
 
 
 def rank_main(rank: int, folder: str, settings: Settings) -> None:
@@ -70,8 +98,7 @@ def rank_main(rank: int, folder: str, settings: Settings) -> None:
     torch.manual_seed(rank)
     backend = 'nccl' if settings.on_gpu else 'gloo'
     dist.init_process_group(backend, f'file://{folder}/store', world_size=RANKS, rank=rank)
-    shapes = [(2, 16, 8, 8), (2, 64, 16, 16), (2, 256, 25, 42)][: settings.quick or None]
-    rows = [chain(length, shape, settings) for length in (1, 10) for shape in shapes]
+    rows = chains(settings)
     if rank == 0:
         Path(folder, 'rows').write_bytes(pickle.dumps(rows))
     dist.barrier()
@@ -85,3 +112,8 @@ def sync(settings: Settings) -> Iterator[Case]:
             return pickle.loads(Path(folder, 'rows').read_bytes())
 
     yield case
+
+
+def alone(settings: Settings) -> Iterator[Case]:
+    if settings.on_gpu:
+        yield partial(chains, settings)

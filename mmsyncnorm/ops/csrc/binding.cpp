@@ -38,6 +38,7 @@ Vector read_vector(Arguments& arguments, const Call& call, bool writes) {
 void read_forward(Arguments& arguments, Call& call) {
   call.residual = read_tensor(arguments, call, kReads);
   Arguments state = arguments.tuple();
+  if (call.batch_statistics) Torch::get().mark_buffers_written(state);
   call.weight = read_vector(state, call, kReads);
   call.bias = read_vector(state, call, kReads);
   call.running_mean = read_vector(state, call, call.batch_statistics);
@@ -112,19 +113,24 @@ PyObject* remember_torch(Arguments& arguments) {
 
 PyObject* state_fits(Arguments& arguments) {
   const Arguments state = arguments.tuple();
-  PyObject* shape = arguments.object();
-  PyObject* device = arguments.object();
-  const int dtype = int(arguments.integer());
+  const bool batch_statistics = arguments.flag();
+  const Arguments usual = arguments.tuple();
   try {
-    return PyBool_FromLong(Torch::get().state_fits(state, shape, device, dtype));
+    return PyBool_FromLong(Torch::get().state_fits(state, batch_statistics, usual));
   } catch (const ErrorIsSet&) {  // Something is not a dense tensor.
     PyErr_Clear();
     Py_RETURN_FALSE;
   }
 }
 
+PyObject* is_like(Arguments& arguments) {
+  PyObject* tensor = arguments.object();
+  return PyBool_FromLong(Torch::get().is_like(tensor, arguments.tuple()));
+}
+
 PyMethodDef methods[] = {method<remember_torch>("remember_torch"),
                          method<state_fits>("state_fits"),
+                         method<is_like>("is_like"),
                          method<run<false>>("forward"),
                          method<run<true>>("backward"),
                          method<instruction_sets>("instruction_sets"),

@@ -35,7 +35,7 @@ bool is_alive(const Group& group, int rank) {
   return fcntl(group.file, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
 }
 
-// Yields at first, since a peer is usually microseconds away, and then sleeps.
+// Spins at first, since a peer is usually microseconds away. Then it yields, and then sleeps.
 Status wait_for(const Group& group, int rank, Index round, Clock::time_point start,
                 const std::function<void()>& while_waiting) {
   const auto has_arrived = [&] {
@@ -43,6 +43,7 @@ Status wait_for(const Group& group, int rank, Index round, Clock::time_point sta
   };
   for (auto checked = start; !has_arrived();) {
     const auto now = Clock::now();
+    if (now - start < 20us) continue;
     now - start < 5ms ? std::this_thread::yield() : std::this_thread::sleep_for(50us);
     if (now - checked < 50ms) continue;
     checked = now;

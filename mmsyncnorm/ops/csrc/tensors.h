@@ -17,8 +17,9 @@ constexpr bool kReads = false, kWrites = true;
 
 // What we need of torch, handed over once by ops/native.py.
 struct Torch {
-  PyObject *read_address, *write_address, *stride;  // Unbound methods.
-  PyObject* dtypes[4];                              // Those of Dtype, then int64.
+  PyObject *read_address, *write_address, *stride, *is_neg;  // Unbound methods.
+  PyObject* bump_versions;                                   // Takes a list.
+  PyObject* dtypes[4];                                       // Those of Dtype, then int64.
   PyObject *dtype_name, *shape_name, *device_name;
 
   static Torch& get() {
@@ -27,7 +28,7 @@ struct Torch {
   }
 
   void remember(Arguments& arguments) {
-    for (PyObject** slot : {&read_address, &write_address, &stride})
+    for (PyObject** slot : {&read_address, &write_address, &stride, &is_neg, &bump_versions})
       *slot = Py_NewRef(arguments.object());
     for (PyObject*& dtype : dtypes) dtype = Py_NewRef(arguments.object());
     dtype_name = PyUnicode_InternFromString("dtype");
@@ -43,17 +44,39 @@ struct Torch {
     return -1;
   }
 
-  bool has(PyObject* tensor, PyObject* name, PyObject* expected) const {
-    const int equal =
-        PyObject_RichCompareBool(owned(PyObject_GetAttr(tensor, name)).get(), expected, Py_EQ);
+  static bool equals(const Owned& value, PyObject* expected) {
+    const int equal = PyObject_RichCompareBool(value.get(), expected, Py_EQ);
     if (equal < 0) throw ErrorIsSet{};
     return equal;
+  }
+  static bool has(PyObject* tensor, PyObject* name, PyObject* expected) {
+    return equals(owned(PyObject_GetAttr(tensor, name)), expected);
+  }
+  static Owned call(PyObject* function, PyObject* argument) {
+    return owned(PyObject_CallFunctionObjArgs(function, argument, nullptr));
+  }
+
+  // `usual` holds a shape, strides, a type and a device.
+  bool is_like(PyObject* tensor, Arguments usual) const {
+    return has(tensor, shape_name, usual.object()) &&
+           equals(call(stride, tensor), usual.object()) &&
+           has(tensor, dtype_name, usual.object()) && has(tensor, device_name, usual.object()) &&
+           call(is_neg, tensor).get() == Py_False;
+  }
+
+  // Tells autograd that a kernel has written to the buffers of this state.
+  void mark_buffers_written(Arguments state) const {
+    const Owned buffers = owned(PyList_New(0));
+    for (int i = 0; i < 5; ++i) {
+      PyObject* tensor = state.object();
+      if (i >= 2 && tensor != Py_None && PyList_Append(buffers.get(), tensor)) throw ErrorIsSet{};
+    }
+    if (PyList_Size(buffers.get())) call(bump_versions, buffers.get());
   }
 
   void* address_of(PyObject* tensor, bool writes, bool needs_memory) const {
     if (tensor == Py_None) return nullptr;
-    const Owned address =
-        owned(PyObject_CallFunctionObjArgs(writes ? write_address : read_address, tensor, nullptr));
+    const Owned address = call(writes ? write_address : read_address, tensor);
     PyObject* item = address.get();
     return Arguments(&item, 1).address(needs_memory);
   }
@@ -61,22 +84,27 @@ struct Torch {
   // The tensor must have passed `state_fits`.
   Vector vector(PyObject* tensor, bool writes, Index channels) const {
     if (tensor == Py_None) return {};
-    const Owned strides = owned(PyObject_CallFunctionObjArgs(stride, tensor, nullptr));
+    const Owned strides = call(stride, tensor);
     return {address_of(tensor, writes, channels > 0), Arguments(strides.get()).integer(),
             Dtype(dtype_of(tensor))};
   }
 
   // Whether the weight, bias, running mean, running variance and counter are all as usual.
-  bool state_fits(Arguments state, PyObject* shape, PyObject* device, int dtype) const {
+  bool state_fits(Arguments state, bool batch_statistics, Arguments usual) const {
+    PyObject *shape = usual.object(), *device = usual.object();
+    const int dtype = int(usual.integer());
+    int buffers = 0;
     for (int i = 0; i < 4; ++i) {
       PyObject* vector = state.object();
       if (vector == Py_None) continue;
+      buffers += i >= 2;
       address_of(vector, false, false);  // Raises for what is not a dense tensor.
       const int own = dtype_of(vector);
       if ((own != dtype && own != int(Dtype::float32)) || !has(vector, shape_name, shape) ||
           !has(vector, device_name, device))
         return false;
     }
+    if (buffers == 1 || (buffers == 0 && !batch_statistics)) return false;
     PyObject* counter = state.object();
     return counter == Py_None || (dtype_of(counter) == 3 && has(counter, device_name, device) &&
                                   has(counter, shape_name, owned(PyTuple_New(0)).get()));

@@ -289,3 +289,17 @@ def test_copies_run():
     copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
     for other in (*copies, torch.load(file, weights_only=False)):
         assert error(other(x), layer(x)) == 0
+
+
+@pytest.mark.parametrize('dtype', [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize('shape', [(4, 4096), (4, 4096, 9)])
+def test_outputs_round_as_torch_does_and_any_nan_stays_one(every_backend, dtype, shape):
+    bits = torch.randint(0x3C00_0000, 0x4400_0000, [4096], dtype=torch.int32)
+    bits[::4] = bits[::4] & ~0xFFFF | 0x8000  # Ties of bfloat16,
+    bits[1::4] = bits[1::4] & ~0x1FFF | 0x1000  # and of float16.
+    bits[:3] = torch.tensor([0x7FFF_FFFF, -1, 0x7F80_0001])  # NaNs that a carry would spoil.
+    layer = NaiveSyncBatchNorm1d(4096, eps=0).eval()
+    layer.bias.data = bits.view(torch.float32)
+    y = layer.to(every_backend)(torch.zeros(shape, dtype=dtype, device=every_backend))
+    expected = layer.bias.to(dtype).expand_as(y.movedim(1, -1))
+    torch.testing.assert_close(y.movedim(1, -1), expected, rtol=0, atol=0, equal_nan=True)

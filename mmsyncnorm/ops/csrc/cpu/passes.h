@@ -18,19 +18,42 @@ template <class M>
 struct Moments {
   const void* x;
 
-  template <class Lanes>
-  INLINE LaneSums operator()(const Terms<Floats>&, const Run& run, Lanes lanes) const {
-    const Floats pivot = M::load(x, run.at, lanes);
-    M::prefetch(x, run.at + run.ahead);
-    Floats sum{}, squares{};
-    for (Index i = 1, at = run.at + run.stride; i < run.count; ++i, at += run.stride) {
-      M::prefetch(x, at + run.ahead);
-      const Floats centred = M::load(x, at, lanes) - pivot;
-      sum += centred, squares += centred * centred;
+  struct Run {
+    Pair<Floats> pivot, sum, squares, partial_count;
+    int whole_count;
+
+    INLINE LaneSums finish(int h) const {
+      const Doubles wide_pivot = widen(pivot[h]), wide_sum = widen(sum[h]);
+      const Doubles total = wide_pivot * widen(partial_count[h] + float(whole_count)) + wide_sum;
+      return {total, wide_pivot * (total + wide_sum) + widen(squares[h])};
     }
-    const Doubles wide_pivot = widen(pivot), wide_sum = widen(sum);
-    const Doubles total = wide_pivot * double(run.count) + wide_sum;
-    return {total, wide_pivot * (total + wide_sum) + widen(squares)};
+  };
+
+  template <class Span>
+  INLINE void start(Run& run, Index at, Span span) const {
+    const Pair<Floats> values = M::load(x, at, span);
+    for_each_half([&](int h) {
+      run.pivot[h] = values[h], run.sum[h] = run.squares[h] = run.partial_count[h] = Floats{};
+    });
+    run.whole_count = 0;
+  }
+
+  INLINE void add(Run& run, const SpanTerms&, Index at, Index ahead, WholeSpan span) const {
+    M::prefetch(x, at + ahead);
+    const Pair<Floats> values = M::load(x, at, span);
+    for_each_half([&](int h) { add(run, h, values[h] - run.pivot[h]); });
+    run.whole_count += 1;
+  }
+  INLINE void add(Run& run, const SpanTerms&, Index at, Index ahead, PartOfSpan span) const {
+    M::prefetch(x, at + ahead);
+    const Pair<Floats> values = M::load(x, at, span), present = M::presence(span);
+    for_each_half([&](int h) {
+      add(run, h, present[h] > 0.f ? values[h] - run.pivot[h] : Floats{});
+      run.partial_count[h] += present[h];
+    });
+  }
+  static INLINE void add(Run& run, int h, Floats centred) {
+    run.sum[h] += centred, run.squares[h] += centred * centred;
   }
 };
 
@@ -40,28 +63,43 @@ struct Normalize {
   void* y;
   Rule rule;
 
-  template <class Lanes>
-  INLINE void operator()(const Terms<Floats>& terms, Index at, Index ahead, Lanes lanes) const {
+  template <class Span>
+  INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(x, at + ahead), M::prefetch(y, at + ahead);
-    Floats z = rule.before_activation(terms, M::load(x, at, lanes));
-    if (residual) z += M::load(residual, at, lanes);
-    M::store(y, at, lanes, rule.activated(z));
+    const Pair<Floats> values = M::load(x, at, span);
+    Pair<Floats> z = both([&](int h) { return rule.before_activation(terms[h], values[h]); });
+    if (residual) {
+      const Pair<Floats> added = M::load(residual, at, span);
+      z[0] += added[0], z[1] += added[1];
+    }
+    M::store(y, at, span, both([&](int h) { return rule.activated(z[h]); }));
   }
 };
 
-// `Load` gives the gradient at one place.
-template <class M, class Load>
+using Gradients = Pair<Gradient<Floats>>;
+
+// `Load` gives the gradients of one span.
+template <class Load>
 struct GradSums {
   Load load;
 
-  template <class Lanes>
-  INLINE LaneSums operator()(const Terms<Floats> terms, const Run& run, Lanes lanes) const {
-    Floats sum{}, products{};
-    for (Index i = 0, at = run.at; i < run.count; ++i, at += run.stride) {
-      const Gradient<Floats> gradient = load(terms, at, run.ahead, lanes);
-      sum += gradient.gated, products += gradient.gated * gradient.centred;
-    }
-    return {widen(sum), widen(products)};
+  struct Run {
+    Pair<Floats> sum, products;
+    INLINE LaneSums finish(int h) const { return {widen(sum[h]), widen(products[h])}; }
+  };
+
+  template <class Span>
+  INLINE void start(Run& run, Index, Span) const {
+    for_each_half([&](int h) { run.sum[h] = run.products[h] = Floats{}; });
+  }
+
+  template <class Span>
+  INLINE void add(Run& run, const SpanTerms& terms, Index at, Index ahead, Span span) const {
+    const Gradients gradients = load(terms, at, ahead, span);
+    for_each_half([&](int h) {
+      run.sum[h] += gradients[h].gated;
+      run.products[h] += gradients[h].gated * gradients[h].centred;
+    });
   }
 };
 
@@ -70,11 +108,11 @@ struct LoadGradient {
   const void *saved, *dy;
   Rule rule;
 
-  template <class Lanes>
-  INLINE Gradient<Floats> operator()(const Terms<Floats>& terms, Index at, Index ahead,
-                                     Lanes lanes) const {
+  template <class Span>
+  INLINE Gradients operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(saved, at + ahead), M::prefetch(dy, at + ahead);
-    return rule.gradient(terms, M::load(saved, at, lanes), M::load(dy, at, lanes));
+    const Pair<Floats> values = M::load(saved, at, span), given = M::load(dy, at, span);
+    return both([&](int h) { return rule.gradient(terms[h], values[h], given[h]); });
   }
 };
 
@@ -85,14 +123,15 @@ struct GateResidual {
   Activation activation;
   float param;
 
-  template <class Lanes>
-  INLINE Gradient<Floats> operator()(const Terms<Floats>& terms, Index at, Index ahead,
-                                     Lanes lanes) const {
+  template <class Span>
+  INLINE Gradients operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(x, at + ahead), M::prefetch(dy, at + ahead), M::prefetch(y, at + ahead);
-    const Floats gated =
-        gate_by_output(activation, param, M::load(y, at, lanes), M::load(dy, at, lanes));
-    M::store(grad_residual, at, lanes, gated);
-    return {M::load(x, at, lanes) - terms.centre, gated};
+    const Pair<Floats> values = M::load(x, at, span), outputs = M::load(y, at, span),
+                       given = M::load(dy, at, span);
+    const Pair<Floats> gated =
+        both([&](int h) { return gate_by_output(activation, param, outputs[h], given[h]); });
+    M::store(grad_residual, at, span, gated);
+    return both([&](int h) { return Gradient<Floats>{values[h] - terms[h].centre, gated[h]}; });
   }
 };
 
@@ -102,16 +141,18 @@ struct GradInput {
   void* dx;
   bool batch_statistics;
 
-  template <class Lanes>
-  INLINE void operator()(const Terms<Floats>& terms, Index at, Index ahead, Lanes lanes) const {
+  template <class Span>
+  INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(dx, at + ahead);
-    M::store(dx, at, lanes, input_gradient(batch_statistics, terms, load(terms, at, ahead, lanes)));
+    const Gradients gradients = load(terms, at, ahead, span);
+    M::store(dx, at, span,
+             both([&](int h) { return input_gradient(batch_statistics, terms[h], gradients[h]); }));
   }
 };
 
 void moments(const Call& call, const Block& block, const Terms<float>* terms, Sums* sums) {
   with_memory(call.dtype, [&](auto memory) {
-    reduce(call.shape, block, terms, sums, Moments<decltype(memory)>{call.input});
+    reduce<decltype(memory)>(call.shape, block, terms, sums, Moments<decltype(memory)>{call.input});
   });
 }
 
@@ -119,7 +160,8 @@ void normalize(const Call& call, const Block& block, const Terms<float>* terms) 
   with_memory(call.dtype, [&](auto memory) {
     with_activation(call, [&](auto rule) {
       using Op = Normalize<decltype(memory), decltype(rule)>;
-      map(call.shape, block, terms, Op{call.input, call.residual, call.result, rule});
+      map<decltype(memory)>(call.shape, block, terms,
+                            Op{call.input, call.residual, call.result, rule});
     });
   });
 }
@@ -128,7 +170,7 @@ void grad_sums(const Call& call, const Block& block, const Terms<float>* terms, 
   with_memory(call.dtype, [&](auto memory) {
     using M = decltype(memory);
     const auto sum = [&](auto load) {
-      reduce(call.shape, block, terms, sums, GradSums<M, decltype(load)>{load});
+      reduce<decltype(memory)>(call.shape, block, terms, sums, GradSums<decltype(load)>{load});
     };
     if (call.grad_residual)
       return sum(GateResidual<M>{call.input, call.grad_output, call.output, call.grad_residual,
@@ -144,7 +186,8 @@ void grad_input(const Call& call, const Block& block, const Terms<float>* terms)
   with_memory(call.dtype, [&](auto memory) {
     with_backward_rule(call, [&](auto rule) {
       using Op = GradInput<decltype(memory), decltype(rule)>;
-      map(call.shape, block, terms, Op{{call.input, dy, rule}, call.result, call.batch_statistics});
+      map<decltype(memory)>(call.shape, block, terms,
+                            Op{{call.input, dy, rule}, call.result, call.batch_statistics});
     });
   });
 }

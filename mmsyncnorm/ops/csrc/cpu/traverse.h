@@ -1,19 +1,20 @@
 // The ways to walk a block: by planes or by columns, reducing or mapping.
+//
+// A map is called for each span. A reduction has an accumulator for a run of spans. It sets that
+// up with start(), gives it each span with add(), and moves it to float64 with finish().
 #pragma once
-#include "simd.h"
+#include "memory.h"
 
 namespace mmsyncnorm::cpu {
 namespace {
 
-// A lane sums at most this many values in float32 before they move to float64.
-constexpr Index kRun = 16;
+// A lane sums at most this many values in float32 before they move to float64. More rows
+// at once would crowd each other out of the L1 cache.
+constexpr Index kPlaneRun = 32, kColumnRun = 16;
 // How far ahead, in elements, a contiguous walk asks for memory.
 constexpr Index kLookAhead = 1024;
 
-// `count` vectors, `stride` elements apart. Memory `ahead` elements on is needed soon.
-struct Run {
-  Index at, stride, count, ahead;
-};
+using SpanTerms = Pair<Terms<Floats>>;
 
 struct LaneSums {
   Doubles first, second;
@@ -22,40 +23,68 @@ struct LaneSums {
   }
 };
 
-INLINE Terms<Floats> broadcast(const Terms<float>& terms) {
-  return {broadcast(terms.centre), broadcast(terms.scale), broadcast(terms.shift),
-          broadcast(terms.constant), broadcast(terms.gain)};
+INLINE SpanTerms broadcast(const Terms<float>& given) {
+  const Terms<float> terms = with_plain_nans(given);
+  const Terms<Floats> wide{broadcast(terms.centre), broadcast(terms.scale), broadcast(terms.shift),
+                           broadcast(terms.constant), broadcast(terms.gain)};
+  return {wide, wide};
 }
 
-// Calls visit(at, length, ahead) for each contiguous stretch of one channel.
+// Calls visit(first element, span) for the spans of `length` adjacent elements.
 template <class Visit>
-INLINE void for_each_stretch(const Shape& shape, const Block& block, Index channel, Visit visit) {
-  const Index row_stride = shape.channels * shape.inner;
-  const Index row = block.begin ? block.begin / shape.inner : 0;
-  const Index ahead = shape.inner < 2 * kLookAhead && shape.rows > 2 ? row_stride : kLookAhead;
-  Index plane = (block.group * shape.rows + row) * row_stride + channel * shape.inner;
-  Index skipped = block.begin - row * shape.inner;
-  for (Index left = block.end - block.begin; left > 0; plane += row_stride, skipped = 0) {
-    const Index length = lesser(left, shape.inner - skipped);
-    visit(plane + skipped, length, ahead);
-    left -= length;
-  }
+INLINE void for_each_span(Index length, Visit visit) {
+  Index first = 0;
+  for (; first + kSpan <= length; first += kSpan) visit(first, WholeSpan{});
+  if (first < length) visit(first, PartOfSpan{length - first});
 }
 
+// The contiguous stretches of one channel. `at` and `length` are what is left of the current one.
+class Stretches {
+  Index inner_, gap_, later_;
+
+ public:
+  Index at, length, ahead;
+
+  INLINE Stretches(const Shape& shape, const Block& block, Index channel)
+      : inner_(shape.inner), gap_((shape.channels - 1) * shape.inner) {
+    const Index row = block.begin ? block.begin / inner_ : 0, skipped = block.begin - row * inner_;
+    at = ((block.group * shape.rows + row) * shape.channels + channel) * inner_ + skipped;
+    length = lesser(block.end - block.begin, inner_ - skipped);
+    later_ = block.end - block.begin - length;
+    // After a short plane the next channel's is wanted.
+    ahead =
+        inner_ < 2 * kLookAhead && shape.rows > 1 ? greater(inner_, kLookAhead / 4) : kLookAhead;
+  }
+
+  INLINE void advance(Index elements) {
+    at += elements, length -= elements;
+    if (length > 0) return;
+    at += gap_, length = lesser(later_, inner_), later_ -= length;
+  }
+};
+
+// Short planes share a run, if its first span has given a start to every lane that they use.
 template <class Op>
 void reduce_planes(const Shape shape, const Block block, const Terms<float>* terms, Sums* sums,
                    const Op op) {
   for (Index c = 0; c < block.channels; ++c) {
-    const Terms<Floats> mine = broadcast(terms[c]);
+    const SpanTerms mine = broadcast(terms[c]);
     LaneSums total{};
-    for_each_stretch(
-        shape, block, block.first_channel + c, [&](Index at, Index length, Index ahead) {
-          for (; length >= kRun * kLanes; at += kRun * kLanes, length -= kRun * kLanes)
-            total.add(op(mine, Run{at, kLanes, kRun, ahead}, AllLanes{}));
-          const Index vectors = length / kLanes, rest = length % kLanes;
-          if (vectors) total.add(op(mine, Run{at, kLanes, vectors, ahead}, AllLanes{}));
-          if (rest) total.add(op(mine, Run{at + length - rest, 0, 1, ahead}, FirstLanes{rest}));
+    for (Stretches next(shape, block, block.first_channel + c); next.length > 0;) {
+      const Index started = lesser(next.length, kSpan);
+      typename Op::Run run;
+      for_each_span(started, [&](Index, auto span) { op.start(run, next.at, span); });
+      for (Index room = kPlaneRun;
+           room > 0 && next.length > 0 && lesser(next.length, kSpan) <= started;) {
+        const Index length = lesser(next.length, room * kSpan);
+        for_each_span(length, [&](Index first, auto span) {
+          op.add(run, mine, next.at + first, next.ahead, span);
         });
+        room -= ceil_div(length, kSpan);
+        next.advance(length);
+      }
+      total.add(run.finish(0)), total.add(run.finish(1));
+    }
     sums[c] = {total.first.sum(), total.second.sum()};
   }
 }
@@ -63,22 +92,21 @@ void reduce_planes(const Shape shape, const Block block, const Terms<float>* ter
 template <class Op>
 void map_planes(const Shape shape, const Block block, const Terms<float>* terms, const Op op) {
   for (Index c = 0; c < block.channels; ++c) {
-    const Terms<Floats> mine = broadcast(terms[c]);
-    for_each_stretch(shape, block, block.first_channel + c,
-                     [&](Index at, Index length, Index ahead) {
-                       for (; length >= kLanes; at += kLanes, length -= kLanes)
-                         op(mine, at, ahead, AllLanes{});
-                       if (length) op(mine, at, ahead, FirstLanes{length});
-                     });
+    const SpanTerms mine = broadcast(terms[c]);
+    for (Stretches next(shape, block, block.first_channel + c); next.length > 0;
+         next.advance(next.length))
+      for_each_span(next.length,
+                    [&](Index first, auto span) { op(mine, next.at + first, next.ahead, span); });
   }
 }
 
-// A block as a matrix. Narrow rows are joined, several to a line, so that vectors are full.
+// A block as a matrix. Narrow rows are joined, several to a line, so that spans are full.
+template <class M>
 struct Matrix {
   Index start, stride, width, lines;
   Index last_width;  // Of the short line after the others, made of the rows left over.
   Index inner, channels;
-  Terms<Floats> terms[kMaxColumns / kLanes];
+  SpanTerms terms[kMaxColumns / kSpan];
 
   Matrix(const Shape& shape, const Block& block, const Terms<float>* channel_terms)
       : inner(shape.inner), channels(block.channels) {
@@ -86,16 +114,16 @@ struct Matrix {
     stride = shape.channels * inner;
     start = (block.group * shape.rows + block.begin) * stride + block.first_channel * inner;
     Index joined = 1;
-    while (row_width == stride && (joined * row_width % kLanes || joined * row_width < 64) &&
+    while (row_width == stride && (joined * row_width % kSpan || joined * row_width < 64) &&
            2 * joined * row_width <= kMaxColumns && 8 * joined <= rows)
       joined *= 2;
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;
 
-    terms[(width - 1) / kLanes] = Terms<Floats>{};
-    for_each_column([&](Index vector, int lane, Index channel) {
-      const Terms<float>& from = channel_terms[channel];
-      Terms<Floats>& to = terms[vector];
+    terms[(width - 1) / kSpan] = SpanTerms{};
+    for_each_column([&](Index span, int half, int lane, Index channel) {
+      const Terms<float> from = with_plain_nans(channel_terms[channel]);
+      Terms<Floats>& to = terms[span][half];
       to.centre[lane] = from.centre, to.scale[lane] = from.scale, to.shift[lane] = from.shift;
       to.constant[lane] = from.constant, to.gain[lane] = from.gain;
     });
@@ -106,65 +134,62 @@ struct Matrix {
     for (unsigned column = 0; column < width;)
       for (Index channel = 0; channel < channels; ++channel)
         for (Index i = 0; i < inner; ++i, ++column)
-          visit(column / kLanes, column % kLanes, channel);
+          visit(column / kSpan, M::half_of(column % kSpan), M::lane_of(column % kSpan), channel);
   }
 };
 
-template <class Visit>
-INLINE void for_each_vector(Index width, Visit visit) {
-  const Index vectors = width / kLanes;
-  for (Index vector = 0; vector < vectors; ++vector) visit(vector, AllLanes{});
-  if (width % kLanes) visit(vectors, FirstLanes{width % kLanes});
-}
-
-template <class Op>
+template <class M, class Op>
 void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums,
                     const Op op) {
-  const Matrix matrix(shape, block, terms);
+  const Matrix<M> matrix(shape, block, terms);
   const Index stride = matrix.stride;
-  LaneSums totals[kMaxColumns / kLanes];
-  for (Index vector = 0; vector * kLanes < matrix.width; ++vector) totals[vector] = LaneSums{};
+  Pair<LaneSums> totals[kMaxColumns / kSpan];
+  for (Index span = 0; span * kSpan < matrix.width; ++span) totals[span] = {};
   for (Index line = 0; line <= matrix.lines;) {
     const bool last = line == matrix.lines;
-    const Index count = last ? 1 : lesser(kRun, matrix.lines - line);
-    const Index at = matrix.start + line * stride;
-    for_each_vector(last ? matrix.last_width : matrix.width, [&](Index vector, auto lanes) {
-      const Run run{at + vector * kLanes, stride, count, kRun * stride};
-      totals[vector].add(op(matrix.terms[vector], run, lanes));
+    const Index count = last ? 1 : lesser(kColumnRun, matrix.lines - line);
+    for_each_span(last ? matrix.last_width : matrix.width, [&](Index first, auto span) {
+      const SpanTerms mine = matrix.terms[first / kSpan];
+      Index at = matrix.start + line * stride + first;
+      typename Op::Run run;
+      op.start(run, at, span);
+      for (Index i = 0; i < count; ++i, at += stride)
+        op.add(run, mine, at, kColumnRun * stride, span);
+      totals[first / kSpan][0].add(run.finish(0)), totals[first / kSpan][1].add(run.finish(1));
     });
     line += count;
   }
   for (Index c = 0; c < block.channels; ++c) sums[c] = {0, 0};
-  matrix.for_each_column([&](Index vector, int lane, Index channel) {
-    sums[channel].add({totals[vector].first[lane], totals[vector].second[lane]});
+  matrix.for_each_column([&](Index span, int half, int lane, Index channel) {
+    sums[channel].add({totals[span][half].first[lane], totals[span][half].second[lane]});
   });
 }
 
 // Works from the end in chunks: what the reduction read last is still in the cache.
-template <class Op>
+template <class M, class Op>
 void map_columns(const Shape& shape, const Block& block, const Terms<float>* terms, const Op op) {
-  const Matrix matrix(shape, block, terms);
+  const Matrix<M> matrix(shape, block, terms);
   const Index stride = matrix.stride, chunk = ceil_div(32 * kLookAhead, matrix.width);
   const Index ahead = ceil_div(kLookAhead, matrix.width) * stride;
   for (Index end = matrix.lines + 1; end > 0; end -= chunk)
     for (Index line = greater(end - chunk, 0); line < end; ++line) {
       const Index at = matrix.start + line * stride;
-      const Index width = line < matrix.lines ? matrix.width : matrix.last_width;
-      for_each_vector(width, [&](Index vector, auto lanes) {
-        op(matrix.terms[vector], at + vector * kLanes, ahead, lanes);
-      });
+      for_each_span(line < matrix.lines ? matrix.width : matrix.last_width,
+                    [&](Index first, auto span) {
+                      op(matrix.terms[first / kSpan], at + first, ahead, span);
+                    });
     }
 }
 
-template <class Op>
+template <class M, class Op>
 void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums, Op op) {
-  if (block.by_columns) return reduce_columns(shape, block, terms, sums, op);
+  if (block.by_columns) return reduce_columns<M>(shape, block, terms, sums, op);
   reduce_planes(shape, block, terms, sums, op);
 }
 
-template <class Op>
+template <class M, class Op>
 void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
-  if (block.by_columns) return map_columns(shape, block, terms, op);
+  if (block.by_columns) return map_columns<M>(shape, block, terms, op);
   map_planes(shape, block, terms, op);
 }
 

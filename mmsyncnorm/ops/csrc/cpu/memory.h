@@ -1,0 +1,181 @@
+// Loads and stores of two vectors at a time, which keeps two chains of arithmetic going.
+#pragma once
+#include "simd.h"
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+constexpr int kSpan = 2 * kLanes;  // Adjacent elements in a Pair.
+
+template <class T>
+struct Pair {
+  T half[2];
+  INLINE T& operator[](int which) { return half[which]; }
+  INLINE const T& operator[](int which) const { return half[which]; }
+};
+
+template <class Visit>
+INLINE void for_each_half(Visit visit) {
+  visit(0), visit(1);
+}
+
+template <class Make>
+INLINE auto both(Make make) {
+  return Pair<decltype(make(0))>{{make(0), make(1)}};
+}
+
+// How many elements of a span lie inside the tensor. The others load as zero.
+struct WholeSpan {
+  template <class V>
+  INLINE V load(const char* from, int /*first*/) const {
+    V v;
+    __builtin_memcpy(&v, from, sizeof v);
+    return v;
+  }
+  template <class V>
+  INLINE void store(char* to, int /*first*/, V v) const {
+    __builtin_memcpy(to, &v, sizeof v);
+  }
+};
+
+// A vector that starts at element `first` has its own share of `count`.
+struct PartOfSpan {
+  Index count;
+
+  template <class V>
+  INLINE V load(const char* from, int first) const {
+#ifdef __AVX512F__
+    if constexpr (sizeof(V{}[0]) == 4)
+      return _mm512_maskz_loadu_ps(mask(first), from);
+    else
+      return V(_mm512_maskz_loadu_epi16(mask(first), from));
+#else
+    V v{};
+    __builtin_memcpy(&v, from, bytes<V>(first));
+    return v;
+#endif
+  }
+  template <class V>
+  INLINE void store(char* to, int first, V v) const {
+#ifdef __AVX512F__
+    if constexpr (sizeof(V{}[0]) == 4)
+      _mm512_mask_storeu_ps(to, mask(first), v);
+    else
+      _mm512_mask_storeu_epi16(to, mask(first), __m512i(v));
+#else
+    __builtin_memcpy(to, &v, bytes<V>(first));
+#endif
+  }
+
+ private:
+  INLINE unsigned mask(int first) const { return ((1u << count) - 1) >> first; }
+  template <class V>
+  INLINE Index bytes(int first) const {
+    return lesser(greater(count - first, 0) * sizeof(V{}[0]), sizeof(V));
+  }
+};
+
+typedef unsigned short Shorts __attribute__((vector_size(2 * kSpan)));
+
+INLINE Pair<Floats> from_float16(Shorts bits) {
+#if defined(__AVX512F__)
+  return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(bits))),
+          _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(bits), 1))};
+#elif defined(__AVX2__)
+  return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(bits))),
+          _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(bits), 1))};
+#else
+  Pair<Floats> values;
+  for (int i = 0; i < kSpan; ++i)
+    values[i / kLanes][i % kLanes] = mmsyncnorm::from_float16(bits[i]);
+  return values;
+#endif
+}
+
+INLINE Shorts to_float16(const Pair<Floats>& values) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_inserti64x4(
+      _mm512_castsi256_si512(_mm512_cvtps_ph(values[0], _MM_FROUND_TO_NEAREST_INT)),
+      _mm512_cvtps_ph(values[1], _MM_FROUND_TO_NEAREST_INT), 1));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_set_m128i(_mm256_cvtps_ph(values[1], _MM_FROUND_TO_NEAREST_INT),
+                                 _mm256_cvtps_ph(values[0], _MM_FROUND_TO_NEAREST_INT)));
+#else
+  Shorts bits;
+  for (int i = 0; i < kSpan; ++i) bits[i] = mmsyncnorm::to_float16(values[i / kLanes][i % kLanes]);
+  return bits;
+#endif
+}
+
+// Even and odd elements, which takes no shuffle.
+INLINE Pair<Floats> from_bfloat16(Shorts bits) {
+  return {Floats(Words(bits) << 16), Floats(Words(bits) & 0xffff0000)};
+}
+
+// To nearest, ties to even. A NaN must have no low bits, or it could round to a number. So it is
+// with those that come from bfloat16, from arithmetic and from `with_plain_nans`.
+INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
+  const Words even = Words(values[0]), odd = Words(values[1]);
+  const Shorts kept = Shorts(even >> 16 | (odd & 0xffff0000));
+  const Shorts lost = Shorts((even & 0xffff) | odd << 16);
+  return (lost | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+}
+
+template <Dtype kDtype>
+struct Memory {
+  static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
+
+  // Where an element of a span goes.
+  static INLINE int half_of(unsigned element) {
+    return kAlternates ? element % 2 : element / kLanes;
+  }
+  static INLINE int lane_of(unsigned element) {
+    return kAlternates ? element / 2 : element % kLanes;
+  }
+
+  // One in the lanes that have an element, and zero in the others.
+  static INLINE Pair<Floats> presence(PartOfSpan span) {
+    static constexpr float kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Floats lanes = WholeSpan{}.load<Floats>(reinterpret_cast<const char*>(kCounting), 0);
+    const Pair<Floats> elements =
+        both([&](int h) { return kAlternates ? 2 * lanes + float(h) : lanes + float(h * kLanes); });
+    return both([&](int h) { return elements[h] < float(span.count) ? broadcast(1) : Floats{}; });
+  }
+
+  template <class Span>
+  static INLINE Pair<Floats> load(const void* tensor, Index at, Span span) {
+    const char* from = static_cast<const char*>(tensor) + at * size_of(kDtype);
+    if constexpr (kDtype == Dtype::float32)
+      return both(
+          [&](int h) { return span.template load<Floats>(from + h * sizeof(Floats), h * kLanes); });
+    else if constexpr (kDtype == Dtype::float16)
+      return from_float16(span.template load<Shorts>(from, 0));
+    else
+      return from_bfloat16(span.template load<Shorts>(from, 0));
+  }
+
+  template <class Span>
+  static INLINE void store(void* tensor, Index at, Span span, const Pair<Floats>& values) {
+    char* to = static_cast<char*>(tensor) + at * size_of(kDtype);
+    if constexpr (kDtype == Dtype::float32)
+      span.store(to, 0, values[0]), span.store(to + sizeof(Floats), kLanes, values[1]);
+    else
+      span.store(to, 0, kDtype == Dtype::float16 ? to_float16(values) : to_bfloat16(values));
+  }
+
+  // Integer arithmetic, since the address may lie past the tensor.
+  static INLINE void prefetch(const void* tensor, Index at) {
+    for (int byte = 0; byte < kSpan * size_of(kDtype); byte += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(Index(tensor) + at * size_of(kDtype) + byte),
+                         0, 2);
+  }
+};
+
+INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
+  const auto plain = [](float value) { return value == value ? value : float_of(0x7fc00000); };
+  return {plain(terms.centre), plain(terms.scale), plain(terms.shift), plain(terms.constant),
+          plain(terms.gain)};
+}
+
+}  // namespace
+}  // namespace mmsyncnorm::cpu

@@ -198,8 +198,9 @@ int cuDeviceGet(int* device, int ordinal) {
   return *device = ordinal, ordinal < 2 ? kSuccess : kInvalidValue;
 }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) {
+int cuDeviceGetAttribute(int* value, int attribute, int device) {
   if (!attributes.count(attribute)) return kInvalidValue;
+  if (device == 1 && attribute == 16) return *value = 40, kSuccess;  // A larger card.
   return *value = attributes.at(attribute), kSuccess;
 }
 

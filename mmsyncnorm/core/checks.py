@@ -63,7 +63,7 @@ def _make_options(
     )
 
 
-_cached_options = lru_cache(256)(_make_options)
+cached_options = lru_cache(256)(_make_options)
 
 
 def make_options(
@@ -76,7 +76,7 @@ def make_options(
     per_sample: bool = False,
 ) -> Options:
     """Made at every call, since users change a layer's attributes after building it."""
-    return (_make_options if is_compiling() else _cached_options)(
+    return (_make_options if is_compiling() else cached_options)(
         activation, activation_param, eps, momentum, batch_statistics, rank_weighted, per_sample
     )
 

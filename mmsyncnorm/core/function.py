@@ -14,7 +14,7 @@ from . import inversion as inverting
 from . import recompute, second_order, steps
 from .inversion import Inversion
 
-_make_saved = maker(Saved)
+make_saved = maker(Saved)
 
 
 class Job(NamedTuple):
@@ -52,7 +52,7 @@ class Job(NamedTuple):
         values, table, output, _ = tensors
         conform, from_output = self.passes.conform, table.dim() == 3
         output = None if output is None else conform(output)
-        return _make_saved(
+        return make_saved(
             (conform(values), table[0] if from_output else table, output, from_output)
         )
 
@@ -86,15 +86,20 @@ class Normalization(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        job: Job = ctx.job
-        passes, options, _, link, _, _ = job
-        needs_input, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
-        saved, types = job.unpack(ctx.saved_tensors), job.gradient_types(needs_weight, needs_bias)
-        if second_order.is_needed(dy):
-            shard = job.differentiable(saved, dy, types)
-            return *second_order.gradients([shard], options, link)[0], None
-        dy = passes.arrange(dy)
-        return *steps.backward(passes, options, saved, dy, link, types, needs_input), None
+        return differentiate(ctx, ctx.saved_tensors, dy)
+
+
+def differentiate(ctx: Any, tensors: Sequence[Tensor], dy: Tensor) -> tuple[Tensor | None, ...]:
+    """Takes the saved tensors, since a checkpoint lets them be unpacked only once."""
+    job: Job = ctx.job
+    passes, options, _, link, _, _ = job
+    needs_input, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
+    saved, types = job.unpack(tensors), job.gradient_types(needs_weight, needs_bias)
+    if second_order.is_needed(dy):
+        shard = job.differentiable(saved, dy, types)
+        return *second_order.gradients([shard], options, link)[0], None
+    dy = passes.arrange(dy)
+    return *steps.backward(passes, options, saved, dy, link, types, needs_input), None
 
 
 apply = direct_apply(Normalization)

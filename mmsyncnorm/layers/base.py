@@ -11,9 +11,11 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
 from ..compat import is_compiling
+from ..core import usual
 from ..core.checks import (
     activation_name,
     activation_param_of,
+    cached_options,
     check_channels,
     check_input,
     make_options,
@@ -26,7 +28,14 @@ from ..ops.options import maker
 
 _parameters_of = itemgetter('weight', 'bias')
 _buffers_of = itemgetter('running_mean', 'running_var', 'num_batches_tracked')
+_settings_of = itemgetter('training', 'track_running_stats', 'eps', 'momentum')
 _make_state = maker(State)
+
+
+def _stored_state(attributes: dict[str, Any]) -> State:
+    """Ten times as fast as a module's attributes. A KeyError for replicas and parametrisations."""
+    parameters, buffers = attributes['_parameters'], attributes['_buffers']
+    return _make_state(_parameters_of(parameters) + _buffers_of(buffers))
 
 
 class Synchronised:
@@ -78,9 +87,8 @@ class ActivatedNorm(_NormBase):
 
     def _state(self) -> State:
         if not is_compiling():
-            # Ten times as fast as attributes, which replicas and parametrisations need.
             try:
-                return _make_state(_parameters_of(self._parameters) + _buffers_of(self._buffers))
+                return _stored_state(vars(self))
             except KeyError:
                 pass
         running = self.running_mean, self.running_var
@@ -140,6 +148,24 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     def normalize(
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
+        if residual is None and self.inversion is None and not is_compiling():
+            y = self._attempt_usual(x, activation, activation_param)
+            if y is not None:
+                return y
         state, options = self._arguments(x, activation, activation_param)
         peers = self.peers if self.training else None
         return core.normalize(x, state, options, peers, residual, self.inversion)
+
+    def _attempt_usual(self, x: Tensor, activation: str, param: float) -> Tensor | None:
+        attributes = vars(self)
+        try:
+            training, tracks, eps, momentum = _settings_of(attributes)
+            state = _stored_state(attributes)
+        except KeyError:
+            return None
+        if not (training and tracks and self.stats_mode == 'N') or state[0] is None:
+            return None
+        if type(x) is not Tensor or x.dim() not in self.input_ranks:
+            return None
+        options = cached_options(activation, param, eps, momentum, True, False, False)
+        return usual.attempt(x, state, options, self.peers)

@@ -4,6 +4,7 @@ A layer's own arrive through ``accepts``, and the others through ``Passes.confor
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -37,8 +38,19 @@ class NativePasses(Passes):
         self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
         self.usual_state = (self.channels,), self.device, DTYPES[x.dtype]
         self.usual_tensor = self.shape, x.stride() if self.is_dense else None, x.dtype, self.device
-        self.table_layouts = [((table_rows(i), self.stats), (self.stats, 1)) for i in (False, True)]
-        self.message_size = 2 * self.stats + 2
+
+        def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
+            strides = (*shape[1:], 1)
+            return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
+
+        self.new_table = [
+            allocator(torch.float32, table_rows(i), self.stats) for i in (False, True)
+        ]
+        self.new_message = allocator(torch.float64, 2 * self.stats + 2)
+        self.new_vector: dict[torch.dtype | None, Callable[[], Tensor | None]] = {
+            None: type(None),
+            **{dtype: allocator(dtype, self.channels) for dtype in DTYPES},
+        }
 
     @property
     def cuda_variant(self) -> tuple[int, int, int]:
@@ -48,19 +60,11 @@ class NativePasses(Passes):
     def accepts(self, state: State, options: Options) -> bool:
         return _C.state_fits(state, options.batch_statistics, self.usual_state)
 
-    def conform(self, tensor: Tensor) -> Tensor:
-        return tensor if _C.is_like(tensor, self.usual_tensor) else super().conform(tensor)
-
-    def _message(self) -> Tensor:
-        return torch.empty(self.message_size, dtype=torch.float64, device=self.device)
-
-    def _vector(self, dtype: torch.dtype | None) -> Tensor | None:
-        if dtype is None:
-            return None
-        return torch.empty_strided((self.channels,), (1,), dtype=dtype, device=self.device)
+    def is_usual(self, tensor: Tensor) -> bool:
+        return _C.is_like(tensor, self.usual_tensor)
 
     def moments(self, options: Options, x: Tensor) -> Tensor:
-        message = self._message()
+        message = self.new_message()
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
             message, None, x, None, None, _NO_STATE, False,
@@ -78,8 +82,7 @@ class NativePasses(Passes):
     ) -> tuple[Tensor, Tensor]:
         stages = BOTH if message is None and options.batch_statistics else MAP
         y = torch.empty_like(x)
-        layout = self.table_layouts[invertible]
-        table = torch.empty_strided(*layout, dtype=torch.float32, device=self.device)
+        table = self.new_table[invertible]()
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
             message, table, x, y, residual, state, False,
@@ -107,7 +110,7 @@ class NativePasses(Passes):
         if table.dtype is not torch.float32 or not table.is_contiguous():  # A hook packed it.
             table = table.float().contiguous()
         dx = torch.empty_like(values) if stages & MAP else None
-        weight, bias = self._vector(types[0]), self._vector(types[1])
+        weight, bias = self.new_vector[types[0]](), self.new_vector[types[1]]()
         residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
@@ -118,7 +121,7 @@ class NativePasses(Passes):
     def grad_sums(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> tuple[Tensor, Gradients]:
-        message = self._message()
+        message = self.new_message()
         gradients = self._backward(REDUCE, options, saved, dy, message, types)
         return message, gradients
 

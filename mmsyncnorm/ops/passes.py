@@ -58,8 +58,14 @@ class Passes(ABC):
         """A quick test of the usual state. Otherwise ``core.checks`` has the last word."""
         return False
 
+    def is_usual(self, tensor: Tensor) -> bool:
+        """A quick test that ``conform`` has nothing to do."""
+        return False
+
     def conform(self, tensor: Tensor) -> Tensor:
         """Return a tensor that goes with the input, such as its gradient, in the same layout."""
+        if self.is_usual(tensor):
+            return tensor
         if tensor.shape != self.shape or tensor.dtype != self.dtype or tensor.device != self.device:
             raise RuntimeError(
                 f'Expected a {self.dtype} tensor of shape {tuple(self.shape)} on {self.device}, '

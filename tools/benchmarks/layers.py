@@ -104,7 +104,7 @@ def batch_case(variant: tuple, settings: Settings, compiled: bool) -> list[Row]:
         alone['SyncBatchNorm'] = TorchSyncBatchNorm(channels)
     return [
         compare('batch norm + ReLU', with_relu, variant, settings, compiled),
-        compare('batch norm alone', alone, variant, settings, compiled),
+        compare('batch norm alone', alone, variant, settings, compiled and not settings.on_gpu),
     ]
 
 

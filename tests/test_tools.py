@@ -141,6 +141,20 @@ def test_the_benchmark_runs_and_its_json_gives_the_same_report(tmp_path, capsys)
     assert capsys.readouterr().out in output
 
 
+def test_the_report_lists_losses_and_bandwidth_by_device_time():
+    from benchmarks import report
+    from benchmarks.measure import Row
+
+    times = {'ours': 10, 'torch': 30, 'torch.compile': 8, 'copy': 12}
+    rows = [
+        Row('norm', '30x1000000', f'{kind} last', {}, times, threads=1)
+        for kind in ('float32', 'float16')
+    ]
+    assert '| norm | 30x1000000 | float16 last | 1 | torch.compile | 0.80 |' in report.losses(rows)
+    assert '| torch |' not in report.losses(rows)
+    assert report.bandwidth(rows).splitlines()[2:] == ['| norm | float32 last | 120% | 120% | 1 |']
+
+
 def test_the_benchmark_refuses_contenders_that_disagree():
     from benchmarks.measure import check_agreement
 

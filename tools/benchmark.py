@@ -125,7 +125,7 @@ def main() -> None:
     if arguments.json:
         arguments.json.write_text(json.dumps(results) + '\n')
     setting = '{hardware}, torch {torch}, {backend}'.format(**results)
-    print(f'{setting}.\n\n## Summary\n\n{report.summary(rows)}\n\n{report.details(rows)}')
+    print(f'{setting}.\n\n{report.whole(rows)}')
     if arguments.chart:
         chart.draw(rows, setting, arguments.chart)
 

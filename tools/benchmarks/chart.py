@@ -6,17 +6,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .measure import Row
-from .report import ratios
-
-PEERS = ('torch', 'torch.compile', 'SyncBatchNorm', 'autograd sync')
+from .report import PEERS, speedups
 
 
 def draw(rows: list[Row], setting: str, path: Path) -> None:
     groups: dict[str, list[float]] = {}
-    for (table, _, measure, peer), pairs in ratios(rows).items():
-        best = 'device_us' if pairs[0][1].device_us else 'wall_us'
-        if peer in PEERS and measure == best:
-            groups.setdefault(f'{table}, beside {peer}', []).extend(value for value, _ in pairs)
+    for peer, ratio, row in speedups(sorted(rows, key=lambda row: row.table)):
+        if peer in PEERS:
+            groups.setdefault(f'{row.table}, beside {peer}', []).append(ratio)
     figure = Figure(figsize=(9, 1.3 + 0.36 * len(groups)), layout='constrained')
     axes = figure.subplots()
     for place, values in enumerate(groups.values()):

@@ -10,6 +10,9 @@ from .measure import Row
 MEASURES = {'device_us': 'device time', 'wall_us': 'wall time', 'bytes': 'memory'}
 UNITS = {'device_us': ('ms', 1e3), 'wall_us': ('ms', 1e3), 'bytes': ('MiB', 2**20)}
 
+PEERS = ('torch', 'torch.compile', 'SyncBatchNorm', 'autograd sync')
+LARGE_BYTES = 100e6
+
 # Round figures assumed by the estimate, for NVLink and for 100 Gbit/s InfiniBand.
 GPUS_PER_MACHINE, LAUNCH_US, HOP_INSIDE_US, HOP_BETWEEN_US = 8, 10, 1, 5
 BYTES_PER_US_INSIDE, BYTES_PER_US_BETWEEN = 100_000, 12_000
@@ -42,6 +45,49 @@ def summary(rows: list[Row]) -> str:
 
     header = 'benchmark', 'threads', 'measure', 'peer', 'peer / ours', 'range', 'cases'
     return markdown(header, lines())
+
+
+def speedups(rows: list[Row]) -> Iterator[tuple[str, float, Row]]:
+    """Each peer's time over ours: on the device where that was measured."""
+    for row in rows:
+        times = list((row.device_us or row.wall_us).items())
+        yield from ((peer, time / times[0][1], row) for peer, time in times[1:])
+
+
+def losses(rows: list[Row]) -> str:
+    lines = [
+        (row.table, row.case, row.variant, row.threads, peer, f'{ratio:.2f}')
+        for peer, ratio, row in speedups(rows)
+        if peer in PEERS and ratio < 1
+    ]
+    header = 'benchmark', 'case', 'variant', 'threads', 'peer', 'peer / ours'
+    return markdown(header, lines) if lines else f'In no case, beside {", ".join(PEERS)}.'
+
+
+def bandwidth(rows: list[Row]) -> str:
+    """Above 100% we move the tensor fewer than 8 times."""
+    shares = defaultdict(list)
+    for peer, ratio, row in speedups(rows):
+        if peer == 'copy' and row.device_us:
+            size = math.prod(map(int, row.case.split('x'))) * (4 if '32' in row.variant else 2)
+            if size > LARGE_BYTES:
+                shares[row.table, row.variant].append(ratio)
+    lines = [
+        (*key, f'{statistics.geometric_mean(values):.0%}', f'{min(values):.0%}', len(values))
+        for key, values in sorted(shares.items())
+    ]
+    header = 'benchmark', 'variant', "share of the copy's speed", 'least', 'cases'
+    return markdown(header, lines) if lines else ''
+
+
+def whole(rows: list[Row]) -> str:
+    parts = {
+        'Summary': summary(rows),
+        'Where we are slower': losses(rows),
+        f'Tensors over {LARGE_BYTES / 1e6:.0f} MB': bandwidth(rows),
+    }
+    sections = [f'## {title}\n\n{text}' for title, text in parts.items() if text]
+    return '\n\n'.join([*sections, details(rows)])
 
 
 def estimate(messages: dict[str, int]) -> str:

@@ -40,10 +40,9 @@ def cpu_backends() -> list[Backend]:
 
 def best_cpu_backend() -> Backend:
     """Wide vector units take microseconds to wake, and the widest slow the clock for all code."""
-    widest, *narrower = cpu_backends()
-    middle, narrowest = (
-        (narrower[0], narrower[-1]) if len(narrower) == 2 else (widest, (narrower or [widest])[0])
-    )
+    backends = cpu_backends()
+    widest, narrowest = backends[0], backends[-1]
+    middle = backends[-2:][0]  # AVX2, if there is any.
 
     def bind(x: Tensor, per_sample: bool) -> Passes:
         size = x.numel()
@@ -63,7 +62,7 @@ def _architecture(index: int) -> int:
 def open_gpu(index: int) -> object:
     from . import _C
 
-    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', True)
+    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)  # Not yet run on a GPU.
     compile_variant = partial(kernel_cache.kernel_image, _architecture(index))
     allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
     return _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)

@@ -43,7 +43,7 @@ void pause();
 long long nanoseconds();
 
 template <int kBytes>
-void start_copy(void* to, const void* from, bool) {
+void start_copy(void* to, const void* from) {
   emulated_copy(to, from, kBytes);
 }
 template <int kGroupsLeft>

@@ -56,7 +56,6 @@ struct Loaded {
 // Small, so that small tensors reach every path.
 const std::map<int, int> attributes = {
     {16, 6},          // Multiprocessors.
-    {38, 1 << 20},    // L2 cache.
     {75, 8},          // Compute capability.
     {81, 164 << 10},  // Shared memory of a multiprocessor,
     {97, 163 << 10},  // and of a block.

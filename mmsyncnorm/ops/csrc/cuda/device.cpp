@@ -6,7 +6,6 @@ namespace {
 // The driver's numbers for what we ask of a device, and set on a kernel.
 enum DeviceAttribute {
   kMultiprocessors = 16,
-  kCacheBytes = 38,
   kMajorCapability = 75,
   kSharedBytesPerMultiprocessor = 81,
   kSharedBytesPerBlock = 97
@@ -43,7 +42,7 @@ Device::Device(const char* driver_path, int ordinal, bool single_kernel)
     driver_.get_attribute(&value, which, device);
     return Index(value);
   };
-  properties_ = {ask(kMultiprocessors), ask(kCacheBytes), ask(kSharedBytesPerMultiprocessor),
+  properties_ = {ask(kMultiprocessors), ask(kSharedBytesPerMultiprocessor),
                  ask(kSharedBytesPerBlock), ask(kMajorCapability) >= 8};
 }
 

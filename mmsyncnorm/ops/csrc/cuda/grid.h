@@ -74,7 +74,6 @@ struct Grid {
   Index plane, length, packs_per_split;  // Packs of a column.
   Stride stride;
   Sums* partials;  // [tiles, splits + 1, statistics of a tile]. The last row is for relayed sums.
-  int successor, warm, hints;  // TUNING
 };
 
 // Whether normalize can move the running buffers itself: no thread needs what another writes.

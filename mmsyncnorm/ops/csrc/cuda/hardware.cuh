@@ -12,25 +12,16 @@ INLINE char* shared_memory() {
   return bytes;
 }
 
-// From global to shared memory. With `is_last_use` the L2 cache drops these lines before others.
+// From global to shared memory. Only 16 bytes can bypass the L1 cache.
 template <int kBytes>
-INLINE void start_copy(void* to, const void* from, bool is_last_use) {
+INLINE void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const unsigned address = unsigned(__cvta_generic_to_shared(to));
-  if constexpr (kBytes == 16) {
-    unsigned long long first;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-    if (is_last_use)
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(address),
-                   "l"(from), "l"(first)
-                   : "memory");
-    else
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from)
-                   : "memory");
-  } else {
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes)
                  : "memory");
-  }
 #endif
 }
 

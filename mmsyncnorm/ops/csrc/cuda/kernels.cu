@@ -15,20 +15,6 @@ INLINE void share_terms(const Tile& tile, const Terms<float>& own, Terms<float> 
 }
 
 template <class Passes>
-INLINE void warm_successor(const Call& call, const Grid& grid) {
-  if (!grid.warm || blockIdx.x + grid.successor >= gridDim.x) return;
-  const Tile tile(call.shape, grid, blockIdx.x + grid.successor);
-  const Walk walk(call.shape, grid, tile, tile.split);
-  const Sources sources = Passes::reduce_sources(call);
-  Cursor cursor = walk.cursor_at(0);
-  for (int i = 0; i < walk.packs && i < grid.warm; ++i, cursor.advance<false>(grid.stride)) {
-    if (cursor.place(call.shape).is_empty()) continue;
-    prefetch(cursor.place(call.shape).in(sources.staged[0]));
-    if (Passes::kBackward) prefetch(cursor.place(call.shape).in(sources.staged[1]));
-  }
-}
-
-template <class Passes>
 INLINE void run(const Call& call, const Grid& grid) {
   using Maths = typename Passes::Maths;
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
@@ -39,14 +25,11 @@ INLINE void run(const Call& call, const Grid& grid) {
   Pooled pooled{{}, false};
   if (reduces) {
     if (blockIdx.x == 0 && threadIdx.x == 0 && call.message) store_header(call);
-    pooled = pool(
-        grid, tile, maps,
-        [&](unsigned split) {
-          Ring<Passes::kBackward, false> ring(call.shape, grid, tile, split,
-                                              Passes::reduce_sources(call), maps);
-          return Passes::reduce(call, grid, tile, ring);
-        },
-        [&] { warm_successor<Passes>(call, grid); });
+    pooled = pool(grid, tile, maps, [&](unsigned split) {
+      Ring<Passes::kBackward, false> ring(call.shape, grid, tile, split,
+                                          Passes::reduce_sources(call));
+      return Passes::reduce(call, grid, tile, ring);
+    });
     if (!maps && grid.splits > 1) return;
     if (tile.has_stat) pooled.sums = Maths::for_message(call, tile.stat, pooled.sums);
     if (owns_stat) Maths::store(call, tile.stat, pooled.sums);

@@ -3,15 +3,16 @@
 #include <numeric>
 #include <stdexcept>
 
-extern "C" {
-__attribute__((visibility("default"))) int tuning[16];  // TUNING
-}
-
 namespace mmsyncnorm::cuda {
 namespace {
 
 // Bounds the rounding of a thread's float32 sums, and keeps its counts exact.
 constexpr Index kMostPacksPerThread = 512;
+// Fewer packs would not pay for a block's sums, and more leave too few threads on a short plane.
+constexpr Index kLeastPacksPerThread = 4, kUsualPacksPerThread = 16;
+constexpr Index kLineBytes = 128;
+// Loads that a thread may spend on other blocks' sums, before blocks share that work out.
+constexpr Index kMostSumsPerThread = 4;
 constexpr Index kMostBlocks = 0x7fffffff;
 constexpr Index kReservedSharedBytes = 1024;  // The driver's, for each block.
 
@@ -32,6 +33,33 @@ Stride stride_for(const Shape& shape, const Variant& variant, const Grid& grid) 
   const Index step = grid.members / grid.plane * row + packs * variant.width;
   return {int(lesser(grid.plane, kLongestPlane)), int(packs), step,
           step + row - grid.plane * variant.width};
+}
+
+// The blocks that run at once, and the most slots that each of them can have.
+struct Room {
+  Index blocks, slots;
+};
+
+Room room_on(const Properties& device, const Staging& staging) {
+  for (Index each = staging.variant.blocks_per_multiprocessor();; --each) {
+    const Index bytes = lesser(device.shared_bytes_per_multiprocessor / each - kReservedSharedBytes,
+                               device.shared_bytes_per_block);
+    const Index slots = (bytes - staging.scratch_bytes()) / staging.slot_bytes();
+    if (slots >= staging.least_slots()) return {each * device.multiprocessors, slots};
+    if (each == 1)
+      throw std::runtime_error("This GPU has too little shared memory for the kernels.");
+  }
+}
+
+// Threads on one column.
+int members_for(const Variant& variant, Index columns, Index length, Index packs_per_thread) {
+  if (variant.layout != Layout::interleaved)
+    return power_of_two_from(ceil_div(length, packs_per_thread), kThreads);
+  // Adjacent columns fill a cache line. With few channels the spare threads take more rows, and
+  // with few rows more channels, up to one statistic each.
+  const int across =
+      power_of_two_from(columns, int(lesser(kWarp, kLineBytes / variant.pack_bytes())));
+  return int(greater(variant.lanes(), power_of_two_from(length, kThreads / across)));
 }
 
 }  // namespace
@@ -55,60 +83,40 @@ Variant variant_for(const Shape& shape, Dtype dtype, Index address_bits) {
 Plan plan_for(const Properties& device, const Shape& shape, const Variant& variant, bool backward,
               bool may_be_whole) {
   const Staging staging{variant, backward, device.has_async_copies};
-  const bool interleaved = variant.layout == Layout::interleaved;
-  const Index columns = shape.stats() / variant.lanes();
+  const Room room = room_on(device, staging);
+  const Index columns = shape.stats() / variant.lanes(), plane = packs_in_plane(shape, variant);
   Grid grid{};
-  grid.length = shape.rows * packs_in_plane(shape, variant);
+  grid.plane = greater(plane, 1), grid.length = shape.rows * plane;
 
-  const auto slots_with = [&](Index blocks) {
-    const Index bytes =
-        lesser(device.shared_bytes_per_multiprocessor / blocks - kReservedSharedBytes,
-               device.shared_bytes_per_block);
-    return (bytes - staging.scratch_bytes()) / staging.slot_bytes();
-  };
-  Index resident = lesser(tuning[0] ? tuning[0] : 3, variant.blocks_per_multiprocessor());
-  while (resident > 1 && slots_with(resident) < staging.least_slots()) --resident;
-  const Index capacity = resident * device.multiprocessors, most_slots = slots_with(resident);
+  // One wave of blocks fills the card. A block with both stages takes only what its ring holds.
+  Index per_thread =
+      greater(ceil_div(columns * grid.length, kThreads * room.blocks), kLeastPacksPerThread);
+  if (may_be_whole) per_thread = lesser(per_thread, room.slots * staging.batch());
+  grid.members =
+      members_for(variant, columns, grid.length, lesser(per_thread, kUsualPacksPerThread));
+  grid.columns = kThreads / grid.members;
 
-  Index per_thread = lesser(most_slots * staging.batch(),
-                            greater(ceil_div(columns * grid.length, kThreads * capacity), 4));
-  if (tuning[1]) per_thread = tuning[1];
-  if (interleaved) {
-    const int per_line = int(lesser(32, (tuning[2] ? tuning[2] : 128) / variant.pack_bytes()));
-    grid.columns = power_of_two_from(columns, per_line);
-    grid.members = kThreads / grid.columns;
-    if (grid.members > grid.length)
-      grid.members = int(greater(variant.lanes(), power_of_two_from(grid.length, kThreads)));
-    grid.columns = kThreads / grid.members;
-  } else {
-    grid.members =
-        power_of_two_from(ceil_div(grid.length, per_thread), tuning[2] ? tuning[2] : kThreads);
-    grid.columns = kThreads / grid.members;
-  }
-  const Index tiles = ceil_div(columns, grid.columns),
-              steps = greater(ceil_div(grid.length, grid.members), 1);
-  Index splits = lesser(ceil_div(steps, per_thread), capacity / (tuning[3] ? tuning[3] : 1));
-  if (tuning[7]) splits = lesser(tuning[7], lesser(steps, capacity));
-  splits = greater(splits, ceil_div(steps, kMostPacksPerThread));
-  per_thread = ceil_div(steps, splits);
-  splits = ceil_div(steps, per_thread);
+  const Index tiles = ceil_div(columns, grid.columns);
+  const Index steps = greater(ceil_div(grid.length, grid.members), 1);
+  // The splits of a tile may wait for each other, so they must fit on the card together.
+  const Index most_splits =
+      may_be_whole ? room.blocks : greater(room.blocks / greater(tiles, 1), 1);
+  per_thread = lesser(ceil_div(steps, lesser(ceil_div(steps, per_thread), most_splits)),
+                      kMostPacksPerThread);
+  const Index splits = ceil_div(steps, per_thread);
   if (tiles * splits > kMostBlocks)
     throw std::runtime_error(
         "The tensor needs more blocks than a CUDA grid holds. Split the batch.");
 
-  const bool is_whole = may_be_whole && splits <= capacity;
+  const bool is_whole = may_be_whole && splits <= room.blocks;
   const Index tile_stats = grid.columns * variant.lanes();
   grid.tiles = unsigned(tiles), grid.splits = unsigned(splits);
   grid.packs_per_split = per_thread * grid.members;
   grid.slots = int(
-      lesser(ceil_div(per_thread, staging.batch()), is_whole ? most_slots : staging.least_slots()));
-  grid.plane = greater(packs_in_plane(shape, variant), 1);
+      lesser(ceil_div(per_thread, staging.batch()), is_whole ? room.slots : staging.least_slots()));
   grid.stride = stride_for(shape, variant, grid);
   grid.team = int(lesser(kWarp, kThreads / tile_stats));
-  grid.relayed = grid.team < kWarp && splits > (tuning[6] ? tuning[6] : 4) * grid.team;
-  grid.successor = int(capacity), grid.warm = is_whole ? tuning[4] : 0, grid.hints = !tuning[5];
-  tuning[8] = grid.columns, tuning[9] = int(splits), tuning[10] = int(per_thread),
-  tuning[11] = grid.slots, tuning[12] = int(tiles), tuning[13] = int(resident);
+  grid.relayed = grid.team < kWarp && splits > kMostSumsPerThread * grid.team;
   return {grid, staging.scratch_bytes() + Index(grid.slots) * staging.slot_bytes(),
           splits > 1 ? tiles * (splits + 1) * tile_stats : 0, is_whole};
 }

@@ -7,7 +7,7 @@
 namespace mmsyncnorm::cuda {
 
 struct Properties {
-  Index multiprocessors, cache_bytes;
+  Index multiprocessors;
   Index shared_bytes_per_multiprocessor, shared_bytes_per_block;
   bool has_async_copies;
 };

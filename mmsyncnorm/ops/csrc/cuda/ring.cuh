@@ -33,7 +33,7 @@ class Ring {
   const Shape& shape_;
   const Grid& grid_;
   Sources sources_;
-  int packs_, batches_, held_, last_uses_from_;
+  int packs_, batches_, held_;
   Position requested_, visited_;
 
   static INLINE Pack& staged(const Position& at, int u, int tensor) {
@@ -86,8 +86,7 @@ class Ring {
         if constexpr (kAhead == 0)
           loaded[u][tensor] = *from;
         else
-          start_copy<sizeof(Pack)>(&staged(requested_, u, tensor), from,
-                                   requested_.batch >= last_uses_from_);
+          start_copy<sizeof(Pack)>(&staged(requested_, u, tensor), from);
       }
     });
     if constexpr (kAhead == 0)
@@ -102,15 +101,13 @@ class Ring {
   }
 
  public:
-  // Starts loading at once. With `is_shared` both passes run in this block, on the same packs.
+  // Starts loading at once. With `is_filled`, this block has just reduced the same packs.
   INLINE Ring(const Shape& shape, const Grid& grid, const Tile& tile, unsigned split,
-              Sources sources, bool is_shared)
+              Sources sources, bool is_filled = false)
       : shape_(shape), grid_(grid), sources_(sources) {
     const Walk walk(shape, grid, tile, split);
     packs_ = walk.packs, batches_ = (packs_ + kBatch - 1) / kBatch;
-    held_ = kDescending && is_shared ? grid.slots : 0;
-    last_uses_from_ = kDescending ? 0 : is_shared ? batches_ - grid.slots : batches_;
-    if (!grid.hints) last_uses_from_ = batches_;  // TUNING
+    held_ = is_filled ? grid.slots : 0;
     const int first = kDescending && packs_ ? batches_ * kBatch - 1 : 0;
     requested_ = visited_ = {walk.cursor_at(first), 0, first / kBatch % grid.slots};
 #pragma unroll 1

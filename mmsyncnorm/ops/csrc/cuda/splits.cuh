@@ -89,9 +89,8 @@ struct Pooled {
 };
 
 // `reduce(split)` returns what add_over_block does. Without `waits`, a split is only published.
-template <class Reduce, class Meanwhile>
-INLINE Pooled pool(const Grid& grid, const Tile& tile, bool waits, Reduce reduce,
-                   Meanwhile meanwhile) {
+template <class Reduce>
+INLINE Pooled pool(const Grid& grid, const Tile& tile, bool waits, Reduce reduce) {
   const long long start = clock64();
   const Team team(grid.team);
   Pooled pooled{{}, true};
@@ -101,7 +100,6 @@ INLINE Pooled pool(const Grid& grid, const Tile& tile, bool waits, Reduce reduce
     const Partials partials(grid, tile);
     if (is_missing) {
       const Sums sums = reduce(split);
-      if (attempt == 0) meanwhile();
       if (grid.splits == 1) return {team.hand_over(sums), true};
       if (team.member == 0 && team.number < tile.stats) partials.publish(split, team.number, sums);
       if (!waits) return pooled;

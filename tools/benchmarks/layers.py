@@ -11,7 +11,17 @@ from torch.nn.modules._functions import SyncBatchNorm
 
 import mmsyncnorm
 
-from .measure import Case, Row, Settings, Step, check_agreement, timed, training_step, wall_us
+from .measure import (
+    MANY_ROUNDS,
+    Case,
+    Row,
+    Settings,
+    Step,
+    check_agreement,
+    timed,
+    training_step,
+    wall_us,
+)
 
 Shape = tuple[int, ...]
 BATCH_SHAPES: list[Shape] = [
@@ -159,7 +169,7 @@ def host(settings: Settings) -> Iterator[Case]:
         }
         check_agreement(steps, torch.float32)
         row = row_for('host time of a layer + ReLU', *variant)
-        row.wall_us = wall_us(steps, settings)
+        row.wall_us = wall_us(steps, settings, MANY_ROUNDS)
         return [row]
 
     yield case

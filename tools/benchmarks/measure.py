@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 Step = Callable[[], Any]
+# Short steps drown in the bursts of a shared machine, so they get more rounds of the same length.
+ROUNDS, MANY_ROUNDS = 7, 49
 # Loose enough for torch's own half-precision layers; a wrong formula is far outside.
 AGREEMENT = {torch.float32: 2e-2, torch.float16: 5e-2, torch.bfloat16: 1e-1}
 
@@ -78,13 +80,13 @@ def _seconds(step: Step, calls: int, settings: Settings) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def wall_us(steps: dict[str, Step], settings: Settings) -> dict[str, float]:
+def wall_us(steps: dict[str, Step], settings: Settings, rounds: int = ROUNDS) -> dict[str, float]:
     """Median of rounds in which the contenders take turns, so that noise reaches all alike."""
-    rounds = 1 if settings.quick else 7
+    rounds = 1 if settings.quick else rounds
     counts = {}
     for name, step in steps.items():
         step()
-        count = [max(1, int(settings.seconds / rounds / _seconds(step, 1, settings)))]
+        count = [max(1, int(settings.seconds / ROUNDS / _seconds(step, 1, settings)))]
         if dist.is_initialized():  # Ranks must make the same calls.
             dist.broadcast_object_list(count)
         counts[name] = count[0]

@@ -21,7 +21,7 @@ from mmsyncnorm.exchange import groups, ranks
 from mmsyncnorm.functional import AllReduce
 
 from .layers import TorchSyncBatchNorm, draw, row_for
-from .measure import Case, Row, Settings, check_agreement, training_step, wall_us
+from .measure import MANY_ROUNDS, Case, Row, Settings, check_agreement, training_step, wall_us
 
 RANKS = 2
 
@@ -79,7 +79,7 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     steps['ours, local'] = training_step(build(partial(ours, process_group=local)), [(x, dy)])
     what = f'a chain of {length}' if length > 1 else 'one layer'
     row = row_for(f'{what} {"on two ranks" if size > 1 else "in a group of one"}', *variant)
-    row.wall_us = wall_us(steps, settings)
+    row.wall_us = wall_us(steps, settings, MANY_ROUNDS)
     return row
 
 

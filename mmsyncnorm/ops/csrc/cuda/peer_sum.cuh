@@ -14,11 +14,13 @@ INLINE void post(const PeerSum& sum, Index round) {
   }
   __threadfence_system();
   __syncthreads();
-  if (int(threadIdx.x) >= sum.ranks) return;
-  volatile Letter& letter = sum.mailboxes[threadIdx.x]->letters[round % 2][sum.rank];
-  letter.tag = sum.tag;
-  __threadfence_system();
-  letter.round = round;
+  if (int(threadIdx.x) < sum.ranks) {
+    volatile Letter& letter = sum.mailboxes[threadIdx.x]->letters[round % 2][sum.rank];
+    letter.tag = sum.tag;
+    __threadfence_system();
+    letter.round = round;
+  }
+  __syncthreads();  // A thread that waits for one rank must not hold up the letter to another.
 }
 
 INLINE PeerStatus await(const PeerSum& sum, const volatile Letter& letter, Index round) {

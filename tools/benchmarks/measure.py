@@ -93,6 +93,8 @@ def wall_us(steps: dict[str, Step], settings: Settings, rounds: int = ROUNDS) ->
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
+            if dist.is_initialized() and dist.get_world_size() > 1:
+                step()  # Ranks drift apart in a local round, and the next sum would pay for it.
             times[name].append(_seconds(step, counts[name], settings))
     return {name: 1e6 * statistics.median(values) for name, values in times.items()}
 

@@ -23,8 +23,7 @@ class PlainNormalization(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, residual: None, job: Job
     ) -> Tensor:
         passes, options, state, link, _, _ = ctx.job = job
-        message = None if link is None else link.sum(passes.moments(options, x), 'forward')
-        y, table = passes.normalize(options, x, message, state)
+        y, table = steps.forward(passes, options, x, state, link)
         ctx.save_for_backward(x, table, None, weight)
         return y
 
@@ -39,8 +38,6 @@ class PlainNormalization(torch.autograd.Function):
         ):
             return function.differentiate(ctx, tensors, dy)
         saved, types = make_saved((x, table, None, False)), (state[0].dtype, state[1].dtype)
-        if link is None:
-            return *passes.gradients(options, saved, dy, types), None
         return *steps.backward(passes, options, saved, dy, link, types, True), None
 
 
@@ -53,7 +50,7 @@ def attempt(x: Tensor, state: State, options: Options, peers: Peers | None) -> T
     if standard.is_needed(x) or is_replaying() or recompute.current() is not None:
         return None
     passes = known_passes(x, False)
-    if passes is None or not passes.is_dense or passes.count == 1 or x.is_neg():
+    if passes is None or not passes.is_dense or x.is_neg():
         return None
     if not passes.accepts(state, options):
         return None

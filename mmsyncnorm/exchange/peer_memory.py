@@ -5,6 +5,7 @@ The host never waits for it, and so learns of a failure at a later sum. Until th
 
 import ctypes
 import socket
+from collections import Counter
 from datetime import timedelta
 
 import torch
@@ -36,9 +37,8 @@ class PeerMemoryRoute:
         gpu = open_gpu(device.index)
         self.peers = _C.open_peers(gpu, group.rank(), group.size(), self.seconds, address)
         self.stream = torch.cuda.current_stream(device)
-        self.raw_stream = self.stream.cuda_stream
         self.labels: dict[int, Label] = {}
-        self.long_sums: dict[int, int] = {}
+        self.announced: Counter[int] = Counter()
 
     def sum(self, group: dist.ProcessGroup, message: Tensor, label: Label) -> Tensor:
         if message.numel() <= CAPACITY:
@@ -46,8 +46,8 @@ class PeerMemoryRoute:
             return message
         # An all-reduce of different sizes would hang, so the first ones wait for the verdict.
         self._add(message[:0], label)
-        if self.long_sums.get(label.tag, 0) < ANNOUNCEMENTS and not is_capturing(message):
-            self.long_sums[label.tag] = self.long_sums.get(label.tag, 0) + 1
+        if self.announced[label.tag] < ANNOUNCEMENTS and not is_capturing(message):
+            self.announced[label.tag] += 1
             self.stream.synchronize()
             self._raise_any_failure()
         dist.all_reduce(message, group=group)
@@ -56,10 +56,9 @@ class PeerMemoryRoute:
     def _add(self, message: Tensor, label: Label) -> None:
         self._raise_any_failure()
         stream = torch._C._cuda_getCurrentRawStream(self.index)
-        if stream != self.raw_stream and not is_capturing(message):
+        if stream != self.stream.cuda_stream and not is_capturing(message):
             earlier, self.stream = self.stream, torch.cuda.current_stream(self.index)
             self.stream.wait_stream(earlier)
-            self.raw_stream = stream
         tag = label.tag if self.check_order else 0
         self.labels[tag] = label
         self._sum(self.peers, stream, tag, message.data_ptr(), message.numel())

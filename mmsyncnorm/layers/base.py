@@ -160,12 +160,12 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
         attributes = vars(self)
         try:
             training, tracks, eps, momentum = _settings_of(attributes)
+            if not (training and tracks and self.stats_mode == 'N'):
+                return None
             state = _stored_state(attributes)
         except KeyError:
             return None
-        if not (training and tracks and self.stats_mode == 'N') or state[0] is None:
-            return None
-        if type(x) is not Tensor or x.dim() not in self.input_ranks:
+        if state[0] is None or type(x) is not Tensor or x.dim() not in self.input_ranks:
             return None
         options = cached_options(activation, param, eps, momentum, True, False, False)
         return usual.attempt(x, state, options, self.peers)

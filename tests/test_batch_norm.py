@@ -229,7 +229,9 @@ def test_any_number_of_threads(threads):
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        for shape in [(3, 1, 300, 170), (5, 5, 99, 101), (2, 64, 40, 40), (33, 90, 7, 7)]:
+        # Threads share out channels, rows or positions, and a long lone plane is cut in pieces.
+        shapes = [(2, 64, 40, 40), (33, 90, 7, 7), (67, 3, 45, 45), (5, 5, 99, 101)]
+        for shape in [*shapes, (3, 1, 300, 170), (1, 3, 211, 199), (13, 1100, 3, 3)]:
             for arrange in (torch.clone, channels_last):
                 x = arrange(torch.randn(shape))
                 check_step(layer_for(x, activation='relu'), x)

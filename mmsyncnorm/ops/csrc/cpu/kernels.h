@@ -8,11 +8,16 @@ namespace mmsyncnorm::cpu {
 
 constexpr Index kMaxColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.
 
-// Adjacent channels of one group. By columns, [begin, end) are rows and vector lanes run across
-// channels. By planes, they are positions in rows * inner and the lanes share a channel.
+struct Range {
+  Index first, size;
+};
+
+// A part of one group. By columns it has whole rows of `inner` positions, and vector lanes run
+// across channels. By planes the lanes share a channel.
 struct Block {
   bool by_columns;
-  Index group, first_channel, channels, begin, end;
+  Index group;
+  Range channels, rows, positions;
 };
 
 using Reduce = void(const Call&, const Block&, const Terms<float>*, Sums*);

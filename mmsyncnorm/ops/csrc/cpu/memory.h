@@ -42,37 +42,63 @@ struct WholeSpan {
 struct PartOfSpan {
   Index count;
 
+#if defined(__AVX512F__)
   template <class V>
   INLINE V load(const char* from, int first) const {
-#ifdef __AVX512F__
     if constexpr (sizeof(V{}[0]) == 4)
       return _mm512_maskz_loadu_ps(mask(first), from);
     else
       return V(_mm512_maskz_loadu_epi16(mask(first), from));
-#else
-    V v{};
-    __builtin_memcpy(&v, from, bytes<V>(first));
-    return v;
-#endif
   }
   template <class V>
   INLINE void store(char* to, int first, V v) const {
-#ifdef __AVX512F__
     if constexpr (sizeof(V{}[0]) == 4)
       _mm512_mask_storeu_ps(to, mask(first), v);
     else
       _mm512_mask_storeu_epi16(to, mask(first), __m512i(v));
-#else
-    __builtin_memcpy(to, &v, bytes<V>(first));
-#endif
   }
 
  private:
   INLINE unsigned mask(int first) const { return ((1u << count) - 1) >> first; }
+#elif defined(__AVX2__)
+  // The masks select 32-bit words, so the last of an odd count of 16-bit elements moves alone.
+  template <class V>
+  INLINE V load(const char* from, int first) const {
+    const auto words = _mm256_maskload_epi32(reinterpret_cast<const int*>(from), mask<V>(first));
+    if (sizeof(V{}[0]) == 4 || count % 2 == 0) return V(words);
+    const unsigned last = WholeSpan{}.load<unsigned short>(from + 2 * (count - 1), 0);
+    return V(kPlaces == int(count / 2) ? last + Words{} : Words(words));
+  }
+  template <class V>
+  INLINE void store(char* to, int first, V v) const {
+    _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask<V>(first), __m256i(v));
+    if constexpr (sizeof(V{}[0]) == 2) WholeSpan{}.store(to + 2 * (count - 1), 0, v[count - 1]);
+  }
+
+ private:
+  static constexpr __v8si kPlaces = {0, 1, 2, 3, 4, 5, 6, 7};
+  template <class V>
+  INLINE __m256i mask(int first) const {
+    return __m256i(kPlaces < int(sizeof(V{}[0]) == 4 ? count - first : count / 2));
+  }
+#else
+  template <class V>
+  INLINE V load(const char* from, int first) const {
+    V v{};
+    __builtin_memcpy(&v, from, bytes<V>(first));
+    return v;
+  }
+  template <class V>
+  INLINE void store(char* to, int first, V v) const {
+    __builtin_memcpy(to, &v, bytes<V>(first));
+  }
+
+ private:
   template <class V>
   INLINE Index bytes(int first) const {
     return lesser(greater(count - first, 0) * sizeof(V{}[0]), sizeof(V));
   }
+#endif
 };
 
 typedef unsigned short Shorts __attribute__((vector_size(2 * kSpan)));
@@ -167,7 +193,7 @@ struct Memory {
   static INLINE void prefetch(const void* tensor, Index at) {
     for (int byte = 0; byte < kSpan * size_of(kDtype); byte += 64)
       __builtin_prefetch(reinterpret_cast<const void*>(Index(tensor) + at * size_of(kDtype) + byte),
-                         0, 2);
+                         0, 3);
   }
 };
 

@@ -1,6 +1,7 @@
 // The four passes over one block. Compiled once for each instruction set.
 #pragma once
-#include "traverse.h"
+#include "columns.h"
+#include "planes.h"
 
 namespace mmsyncnorm::cpu {
 namespace {
@@ -12,15 +13,45 @@ INLINE void with_memory(Dtype dtype, Body body) {
   body(Memory<Dtype::bfloat16>{});
 }
 
+template <class M, class Op>
+void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums, Op op) {
+  if (block.by_columns) return reduce_columns<M>(shape, block, terms, sums, op);
+  reduce_planes(shape, block, terms, sums, op);
+}
+
+template <class M, class Op>
+void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
+  if (block.by_columns) return map_columns<M>(shape, block, terms, op);
+  map_planes(shape, block, terms, op);
+}
+
 // Each lane sums around its first value of the run, so a large mean cancels before it is squared.
 // Runs are short, so an outlier in that place costs little.
 template <class M>
 struct Moments {
+  static constexpr bool kReadsTerms = false;
   const void* x;
 
   struct Run {
     Pair<Floats> pivot, sum, squares, partial_count;
     int whole_count;
+
+    INLINE void start_around(const Pair<Floats>& values) {
+      for_each_half(
+          [&](int h) { pivot[h] = values[h], sum[h] = squares[h] = partial_count[h] = Floats{}; });
+      whole_count = 0;
+    }
+    INLINE void branch_from(const Run& other) { start_around(other.pivot); }
+    INLINE void merge(const Run& part, WholeSpan) {
+      merge_sums(part), whole_count += part.whole_count;
+    }
+    INLINE void merge(const Run& part, PartOfSpan) {
+      merge_sums(part);
+      for_each_half([&](int h) { partial_count[h] += part.partial_count[h]; });
+    }
+    INLINE void merge_sums(const Run& part) {
+      for_each_half([&](int h) { sum[h] += part.sum[h], squares[h] += part.squares[h]; });
+    }
 
     INLINE LaneSums finish(int h) const {
       const Doubles wide_pivot = widen(pivot[h]), wide_sum = widen(sum[h]);
@@ -31,11 +62,7 @@ struct Moments {
 
   template <class Span>
   INLINE void start(Run& run, Index at, Span span) const {
-    const Pair<Floats> values = M::load(x, at, span);
-    for_each_half([&](int h) {
-      run.pivot[h] = values[h], run.sum[h] = run.squares[h] = run.partial_count[h] = Floats{};
-    });
-    run.whole_count = 0;
+    run.start_around(M::load(x, at, span));
   }
 
   INLINE void add(Run& run, const SpanTerms&, Index at, Index ahead, WholeSpan span) const {
@@ -81,16 +108,26 @@ using Gradients = Pair<Gradient<Floats>>;
 // `Load` gives the gradients of one span.
 template <class Load>
 struct GradSums {
+  static constexpr bool kReadsTerms = true;
   Load load;
 
   struct Run {
     Pair<Floats> sum, products;
+
+    INLINE void clear() {
+      for_each_half([&](int h) { sum[h] = products[h] = Floats{}; });
+    }
+    INLINE void branch_from(const Run&) { clear(); }
+    template <class Span>
+    INLINE void merge(const Run& part, Span) {
+      for_each_half([&](int h) { sum[h] += part.sum[h], products[h] += part.products[h]; });
+    }
     INLINE LaneSums finish(int h) const { return {widen(sum[h]), widen(products[h])}; }
   };
 
   template <class Span>
   INLINE void start(Run& run, Index, Span) const {
-    for_each_half([&](int h) { run.sum[h] = run.products[h] = Floats{}; });
+    run.clear();
   }
 
   template <class Span>

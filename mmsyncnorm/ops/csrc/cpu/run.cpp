@@ -10,42 +10,46 @@
 namespace mmsyncnorm::cpu {
 namespace {
 
-constexpr Index kElementsPerThread =
-    16384;                                // Below this, waking a thread costs more than it saves.
-constexpr Index kElementsPerTile = 4096;  // Small planes share a tile, to spread its overhead.
+// Below this, waking a thread costs more than it saves.
+constexpr Index kElementsPerThread = 16384;
+constexpr Index kElementsPerTile = 16384;  // Small planes share a tile, to spread its overhead.
+constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matters little.
 
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
 struct Tiling {
   Shape shape;
-  bool by_columns;
+  bool by_columns, splits_rows;
   int threads;
-  Index tile_channels, tiles_per_group, tiles, length, splits;
+  Index tile_channels, tiles_per_group, tiles, splits;
 
   Tiling(const Shape& shape, int max_threads) : shape(shape) {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = shape.count() > 0 && (shape.inner < 4 || (shape.inner < 128 && shape.rows >= 16));
+    const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
+    const Index tile_elements = lesser(kElementsPerTile, shape.elements() / enough_tiles);
     const Index most_channels =
-        by_columns ? kMaxColumns / shape.inner : kElementsPerTile / greater(shape.count(), 4);
+        by_columns ? kMaxColumns / shape.inner
+                   : lesser(kMaxColumns, tile_elements / greater(shape.count(), 1));
     tile_channels = greater(1, lesser(most_channels, shape.channels));
     tiles_per_group = ceil_div(shape.channels, tile_channels);
     tiles = shape.groups * tiles_per_group;
-    length = by_columns ? shape.rows : shape.count();
-    splits = tiles >= 8 * threads ? 1 : threads / std::gcd(tiles, Index(threads));
-    splits = greater(1, lesser(splits, length));
+    splits = tiles >= enough_tiles ? 1 : threads / std::gcd(tiles, Index(threads));
+    splits_rows = by_columns || shape.rows % splits == 0 || shape.rows >= kTilesPerThread * splits;
+    splits = greater(1, lesser(splits, splits_rows ? shape.rows : shape.inner));
   }
 
   Block block(Index tile, Index split) const {
     const Index first = tile % tiles_per_group * tile_channels;
-    return {by_columns,
-            tile / tiles_per_group,
-            first,
-            lesser(tile_channels, shape.channels - first),
-            length * split / splits,
-            length * (split + 1) / splits};
+    const Range channels{first, lesser(tile_channels, shape.channels - first)};
+    Block block{by_columns, tile / tiles_per_group, channels, {0, shape.rows}, {0, shape.inner}};
+    Range& side = splits_rows ? block.rows : block.positions;
+    const Index begin = side.size * split / splits, end = side.size * (split + 1) / splits;
+    side = {begin, end - begin};
+    return block;
   }
 
   Index first_stat(const Block& block) const {
-    return block.group * shape.channels + block.first_channel;
+    return block.group * shape.channels + block.channels.first;
   }
 
   template <class Body>
@@ -92,7 +96,7 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
 
   const auto reduce_block = [&](const Block& block, Sums* sums) {
     Terms<float> terms[kMaxColumns];
-    for (Index c = 0; c < block.channels; ++c)
+    for (Index c = 0; c < block.channels.size; ++c)
       terms[c] = Direction::reduce_terms(call, tiling.first_stat(block) + c);
     reduce(call, block, terms, sums);
   };
@@ -100,9 +104,10 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
     Direction::store(call, stat, Direction::for_message(call, stat, sums));
   };
   const auto map_block = [&](const Block& block) {
+    const bool is_owner = block.rows.first == 0 && block.positions.first == 0;
     Terms<float> terms[kMaxColumns];
-    for (Index c = 0, stat = tiling.first_stat(block); c < block.channels; ++c, ++stat)
-      terms[c] = Direction::map_terms(call, stat, given_sums(call, stat), block.begin == 0);
+    for (Index c = 0, stat = tiling.first_stat(block); c < block.channels.size; ++c, ++stat)
+      terms[c] = Direction::map_terms(call, stat, given_sums(call, stat), is_owner);
     map(call, block, terms);
   };
 
@@ -113,7 +118,8 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
       if (reduces) {
         Sums sums[kMaxColumns];
         reduce_block(block, sums);
-        for (Index c = 0; c < block.channels; ++c) store(tiling.first_stat(block) + c, sums[c]);
+        for (Index c = 0; c < block.channels.size; ++c)
+          store(tiling.first_stat(block) + c, sums[c]);
       }
       if (maps) map_block(block);
     });

@@ -1,0 +1,51 @@
+// What the walks by planes and by columns share.
+//
+// A map is called for each span. A reduction has a Run for some spans. It sets that up with
+// start(), gives it each span with add(), and moves it to float64 with finish(). A part of a
+// run may be summed apart, between branch_from() and merge().
+#pragma once
+#include "memory.h"
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+// A lane sums at most this many values in float32 before they move to float64.
+constexpr Index kRun = 32;
+// Processors prefetch page by page, so a core needs several streams to use all its bandwidth.
+constexpr Index kStreams = 4;
+// How far ahead, in elements, each stream asks for memory.
+constexpr Index kLookAhead = 128;
+
+using SpanTerms = Pair<Terms<Floats>>;
+
+struct LaneSums {
+  Doubles first, second;
+  INLINE void add(const LaneSums& other) {
+    first = first + other.first, second = second + other.second;
+  }
+};
+
+// Calls visit(first element, span) for the spans of `length` adjacent elements.
+template <class Visit>
+INLINE void for_each_span(Index length, Visit visit) {
+  Index first = 0;
+  for (; first + kSpan <= length; first += kSpan) visit(first, WholeSpan{});
+  if (first < length) visit(first, PartOfSpan{length - first});
+}
+
+// Lines of one width that are walked side by side. It has at least one, or no width.
+struct Bundle {
+  Index start, stride, lines, width;
+
+  template <class Visit>
+  INLINE void for_each_line(Index first, Visit visit) const {
+    Index at = start + first, left = lines;
+    do {
+      visit(at);
+      at += stride;
+    } while (--left);
+  }
+};
+
+}  // namespace
+}  // namespace mmsyncnorm::cpu

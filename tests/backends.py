@@ -8,21 +8,28 @@ import emulation
 import pytest
 import torch
 
-from mmsyncnorm.ops import _C, backends
+from mmsyncnorm.ops import _C, backends, piecewise
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
 BEST_CPU = _C.instruction_sets()[0]
 KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-two-kernels', GPU]
-EVERY = ['reference', *KERNELS]
+EVERY = ['reference', 'reference-in-pieces', *KERNELS]
 # For tests of what happens around the passes, where the instruction set plays no part.
 EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU]
+
+
+def _in_small_pieces(x, per_sample):
+    with mock.patch.multiple(piecewise, LEAST_ELEMENTS=1, MOST_PIECES=3):
+        return backends.REFERENCE.bind(x, per_sample)
 
 
 @cache
 def _backend(name):
     if name == 'reference':
         return backends.REFERENCE
+    if name == 'reference-in-pieces':
+        return backends.Backend(name, _in_small_pieces)
     if name.startswith('emulation'):
         return emulation.backend(single_kernel=name == 'emulation')
     return backends.cpu_backends()[_C.instruction_sets().index(name)]

@@ -125,5 +125,6 @@ def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Save
     """Second derivatives need the input, and its place in the graph."""
     passes, table = ReferencePasses(saved.values.double(), options.per_sample), saved.table.double()
     normalised = passes.normalised(options, saved) + passes.per_stat(table[OFFSET])
-    x = passes.narrow(normalised / passes.per_stat(table[INVSTD]) + passes.per_stat(table[MEAN]))
+    wide = normalised / passes.per_stat(table[INVSTD]) + passes.per_stat(table[MEAN])
+    x = passes.narrow(wide, passes.shape)
     return Saved(x if handle is None else x + handle, saved.table)

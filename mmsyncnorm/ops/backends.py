@@ -12,8 +12,8 @@ from ..log import warn_once
 from ..settings import switch
 from . import kernel_cache, nvrtc
 from .passes import Passes
+from .piecewise import bind_reference
 from .probation import Probation
-from .reference import ReferencePasses
 
 
 class Backend(NamedTuple):
@@ -21,7 +21,7 @@ class Backend(NamedTuple):
     bind: Callable[[Tensor, bool], Passes]
 
 
-REFERENCE = Backend('reference', ReferencePasses)
+REFERENCE = Backend('reference', bind_reference)
 LEAST_FOR_VECTORS, LEAST_FOR_WIDEST = 2**12, 2**17  # Elements of a CPU tensor.
 
 
@@ -58,14 +58,17 @@ def _architecture(index: int) -> int:
     return 10 * major + minor
 
 
+def _wants_single_kernel() -> bool:
+    return switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)
+
+
 @cache
 def open_gpu(index: int) -> object:
     from . import _C
 
-    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)  # Not yet run on a GPU.
     compile_variant = partial(kernel_cache.kernel_image, _architecture(index))
     allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
-    return _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)
+    return _C.open_gpu('libcuda.so.1', index, _wants_single_kernel(), compile_variant, allocate)
 
 
 def cuda_backend(index: int) -> Backend:
@@ -78,17 +81,42 @@ def cuda_backend(index: int) -> Backend:
     )
 
 
+def _choice() -> str:
+    choice = os.environ.get('MMSYNCNORM_BACKEND', '').strip().lower() or 'auto'
+    if choice not in ('auto', 'kernels', 'reference'):
+        raise ValueError(
+            f"MMSYNCNORM_BACKEND is {choice!r}. Set it to 'kernels' or 'reference', or unset it."
+        )
+    return choice
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == 'cuda' and torch.version.cuda is not None
+
+
+def awaits_opt_in(device: torch.device) -> bool:
+    """Kernels are a default only once they have run on hardware of their kind. CUDA's have not."""
+    return _is_nvidia(device) and _choice() == 'auto' and not _wants_single_kernel()
+
+
 @cache
 def backend_for(device: torch.device) -> Backend:
-    choice = os.environ.get('MMSYNCNORM_BACKEND', '').strip().lower() or 'kernels'
-    if choice not in ('kernels', 'reference'):
-        raise ValueError(f"MMSYNCNORM_BACKEND is {choice!r}. Set it to 'kernels' or 'reference'.")
-    if choice == 'reference':
+    if awaits_opt_in(device):
+        warn_once(
+            f'{device} runs the slow plain-torch reference. The CUDA kernels are opt-in, because '
+            'they have never been run on a GPU. Check them with `python -m mmsyncnorm`, then set '
+            'MMSYNCNORM_BACKEND=kernels.'
+        )
         return REFERENCE
+    return REFERENCE if _choice() == 'reference' else kernels_for(device)
+
+
+def kernels_for(device: torch.device) -> Backend:
+    """Return the device's kernels or, with a warning that says why, the reference."""
     try:
         if device.type == 'cpu':
             return best_cpu_backend()
-        if device.type == 'cuda' and torch.version.cuda:
+        if _is_nvidia(device):
             return cuda_backend(device.index)
         reason = 'There are no kernels for this kind of device.'
     except ImportError as error:

@@ -10,7 +10,7 @@ from ..compat import is_capturing
 from ..host_copy import host_reads_allowed
 from ..log import warn_once
 from .passes import Passes
-from .reference import ReferencePasses
+from .piecewise import bind_reference
 from .self_check import SHAPES, TOLERANCES, worst_error
 
 if TYPE_CHECKING:  # The compiled module may be missing.
@@ -32,7 +32,7 @@ class Probation:
                 warn_once('CUDA kernels first ran in a graph, unchecked. Warm up before capturing.')
                 return passes
             self.verdicts[variant] = self._judge(x, passes.inner == 1, variant)
-        return passes if self.verdicts[variant] else ReferencePasses(x, per_sample)
+        return passes if self.verdicts[variant] else bind_reference(x, per_sample)
 
     def _judge(self, x: Tensor, channels_last: bool, variant: tuple[int, int, int]) -> bool:
         layout = torch.channels_last if channels_last else torch.contiguous_format

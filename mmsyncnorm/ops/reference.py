@@ -59,14 +59,12 @@ class ReferencePasses(Passes):
     """
 
     def wide(self, tensor: Tensor) -> Tensor:
-        samples = self.shape[0] // max(self.groups, 1)
-        positions = self.shape[2:].numel()
+        samples = tensor.size(0) // max(self.groups, 1)
+        positions = tensor.shape[2:].numel()
         return tensor.double().reshape(self.groups, samples, self.channels, positions)
 
-    def narrow(self, values: Tensor) -> Tensor:
-        return values.reshape(self.shape).to(
-            self.dtype, copy=True, memory_format=self.memory_format
-        )
+    def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
+        return values.reshape(shape).to(self.dtype, copy=True, memory_format=self.memory_format)
 
     def per_stat(self, values: Tensor) -> Tensor:
         return values.reshape(self.groups, 1, self.channels, 1)
@@ -173,7 +171,8 @@ class ReferencePasses(Passes):
 
     def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
         z = self.before_activation(x, table)
-        return self.narrow(activate(options, z if residual is None else z + self.wide(residual)))
+        y = activate(options, z if residual is None else z + self.wide(residual))
+        return self.narrow(y, x.shape)
 
     def normalised(self, options: Options, saved: Saved) -> Tensor:
         values, table = self.wide(saved.values), saved.table
@@ -194,13 +193,20 @@ class ReferencePasses(Passes):
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> tuple[Tensor, Gradients]:
         gated = self.gated(options, saved, dy)
-        products = gated * self.normalised(options, saved)
+        message = self.message(options, gated, gated * self.normalised(options, saved))
+        residual = None if saved.output is None else self.narrow(gated, dy.shape)
+        return message, (None, *self.parameter_gradients(message, types), residual)
+
+    def parameter_gradients(
+        self, message: Tensor, types: GradientTypes
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Of the weight and the bias, from this rank's own message."""
+        sums = message[: 2 * self.stats].view(2, self.groups, self.channels)
         weight, bias = (
-            None if dtype is None else values.sum((0, 1, 3)).to(dtype)
-            for dtype, values in zip(types, (products, gated))
+            None if dtype is None else values.sum(0).to(dtype)
+            for dtype, values in zip(types, (sums[1], sums[0]))
         )
-        residual = None if saved.output is None else self.narrow(gated)
-        return self.message(options, gated, products), (None, weight, bias, residual)
+        return weight, bias
 
     def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
         gated = self.gated(options, saved, dy) if saved.output is None else self.wide(dy)
@@ -208,4 +214,4 @@ class ReferencePasses(Passes):
             share = max(self.count, 1) if options.rank_weighted else 1
             mean, projection = (self.per_stat(sums / share) for sums in self.averages(message))
             gated = gated - mean - self.normalised(options, saved) * projection
-        return self.narrow(gated * self.per_stat(saved.table[SCALE]))
+        return self.narrow(gated * self.per_stat(saved.table[SCALE]), dy.shape)

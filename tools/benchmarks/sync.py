@@ -41,14 +41,16 @@ class AutogradSyncBatchNorm(nn.BatchNorm2d):
 
 
 @cache
-def connection_on(peer_memory: bool) -> ranks.Connection:
-    return ranks.Connection(groups.live(None))
+def connection_on(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.Connection:
+    return ranks.Connection(groups.live(group))
 
 
-def on_route(model: nn.Module, x: Tensor, peer_memory: bool) -> nn.Module:
+def on_route(
+    model: nn.Module, x: Tensor, peer_memory: bool = False, group: dist.ProcessGroup | None = None
+) -> nn.Module:
     """Give the layers a connection of their own, which a group of one would not get."""
     with (
-        mock.patch.object(ranks, 'connection_to', return_value=connection_on(peer_memory)),
+        mock.patch.object(ranks, 'connection_to', return_value=connection_on(peer_memory, group)),
         mock.patch.dict(os.environ, MMSYNCNORM_PEER_MEMORY=str(int(peer_memory))),
     ):
         model(x)
@@ -67,7 +69,7 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     ours = partial(mmsyncnorm.NaiveSyncBatchNorm2d, channels, activation='relu')
     if settings.on_gpu:
         models = {
-            'ours': on_route(build(ours), x, peer_memory=False),
+            'ours': on_route(build(ours), x),
             'SyncBatchNorm': build(partial(TorchSyncBatchNorm, channels), nn.ReLU),
             'ours, peer memory': on_route(build(ours), x, peer_memory=True),
         }
@@ -77,6 +79,8 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     steps = {name: training_step(model, [(x, dy)]) for name, model in models.items()}
     check_agreement(steps, torch.float32)
     steps['ours, local'] = training_step(build(partial(ours, process_group=local)), [(x, dy)])
+    if size > 1:
+        steps['ours, no waiting'] = training_step(on_route(build(ours), x, group=local), [(x, dy)])
     what = f'a chain of {length}' if length > 1 else 'one layer'
     row = row_for(f'{what} {"on two ranks" if size > 1 else "in a group of one"}', *variant)
     row.wall_us = wall_us(steps, settings, MANY_ROUNDS)

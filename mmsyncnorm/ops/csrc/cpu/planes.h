@@ -37,6 +37,7 @@ class Planes {
   template <class Visit>
   INLINE void for_each_bundle(Index channel, Visit visit) const {
     const Index start = start_ + channel * inner_, cut = kStreams * piece_;
+    // A cut plane's pieces come as a step before row 0, so that `visit` is inlined only once.
     for (Index row = piece_ ? -lines : 0; row < rows_; row += lines)
       visit(row < 0 ? Bundle{start, piece_, kStreams, piece_}
                     : Bundle{start + row * stride_ + cut, stride_, lesser(lines, rows_ - row),

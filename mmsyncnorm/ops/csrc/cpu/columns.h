@@ -17,7 +17,7 @@ struct Matrix {
       : inner(shape.inner), channels(block.channels.size) {
     const Index rows = block.rows.size, row_width = channels * inner;
     stride = shape.channels * inner;
-    start = (block.group * shape.rows + block.rows.first) * stride + block.channels.first * inner;
+    start = start_of(shape, block);
     Index joined = 1;
     while (row_width == stride && (joined * row_width % kSpan || joined * row_width < 256) &&
            2 * joined * row_width <= kMaxColumns && 8 * joined <= rows)
@@ -90,7 +90,7 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
     for (Index i = begin; i < lesser(begin + kRun / kStreams, matrix.bundles()); ++i) {
       const Bundle bundle = matrix.bundle(i);
       for_each_span(bundle.width, [&](Index first, auto span) {
-        const SpanTerms mine = in_registers(terms[span_at(first)]);
+        const SpanTerms mine = Op::kReadsTerms ? in_registers(terms[span_at(first)]) : SpanTerms{};
         typename Op::Run part;  // Unlike those in the array, it stays in registers.
         part.branch_from(runs[span_at(first)]);
         bundle.for_each_line(

@@ -19,29 +19,27 @@ class Planes {
   Index piece_;  // A lone plane is cut in pieces of this length, one for each stream.
 
  public:
-  Index lines;  // The most in a bundle. Short planes come in as many as fill a run.
+  Index lines;    // The most in a bundle. Short planes come in as many as fill a run.
+  Index bundles;  // Of each channel. A cut plane has two: its pieces, and what they leave.
 
   INLINE Planes(const Shape& shape, const Block& block)
-      : stride_(shape.channels * shape.inner),
+      : start_(start_of(shape, block)),
+        stride_(shape.channels * shape.inner),
         inner_(shape.inner),
         rows_(block.rows.size),
         width_(block.positions.size) {
-    start_ = (block.group * shape.rows + block.rows.first) * stride_ +
-             block.channels.first * inner_ + block.positions.first;
     const bool is_cut = rows_ == 1 && width_ >= kStreams * kLeastPiece;
     piece_ = is_cut ? width_ / (kStreams * kSpan) * kSpan : 0;
     const Index fill_a_run = kRun / greater(ceil_div(width_, kSpan), 1);
     lines = is_cut ? kStreams : lesser(greater(kStreams, fill_a_run), greater(rows_, 1));
+    bundles = is_cut ? 2 : ceil_div(rows_, lines);
   }
 
-  template <class Visit>
-  INLINE void for_each_bundle(Index channel, Visit visit) const {
-    const Index start = start_ + channel * inner_, cut = kStreams * piece_;
-    // A cut plane's pieces come as a step before row 0, so that `visit` is inlined only once.
-    for (Index row = piece_ ? -lines : 0; row < rows_; row += lines)
-      visit(row < 0 ? Bundle{start, piece_, kStreams, piece_}
-                    : Bundle{start + row * stride_ + cut, stride_, lesser(lines, rows_ - row),
-                             width_ - cut});
+  INLINE Bundle bundle(Index channel, Index index) const {
+    const Index start = start_ + channel * inner_, row = index * lines, cut = kStreams * piece_;
+    if (!piece_) return {start + row * stride_, stride_, lesser(lines, rows_ - row), width_};
+    if (index == 0) return {start, piece_, kStreams, piece_};
+    return {start + cut, stride_, 1, width_ - cut};
   }
 };
 
@@ -53,7 +51,8 @@ void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* t
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
     const SpanTerms mine = broadcast(terms[c]);
     LaneSums total{};
-    planes.for_each_bundle(c, [&](const Bundle bundle) {
+    for (Index i = 0; i < planes.bundles; ++i) {
+      const Bundle bundle = planes.bundle(c, i);
       for (Index begin = 0; begin < bundle.width; begin += run_width) {
         const Index width = lesser(run_width, bundle.width - begin);
         typename Op::Run run;
@@ -67,7 +66,7 @@ void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* t
         });
         total.add(run.finish(0)), total.add(run.finish(1));
       }
-    });
+    }
     sums[c] = {total.first.sum(), total.second.sum()};
   }
 }
@@ -77,11 +76,12 @@ void map_planes(const Shape& shape, const Block& block, const Terms<float>* term
   const Planes planes(shape, block);
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
     const SpanTerms mine = broadcast(terms[c]);
-    planes.for_each_bundle(c, [&](const Bundle bundle) {
+    for (Index i = 0; i < planes.bundles; ++i) {
+      const Bundle bundle = planes.bundle(c, i);
       for_each_span(bundle.width, [&](Index first, auto span) {
         bundle.for_each_line(first, [&](Index at) { op(mine, at, kLookAhead, span); });
       });
-    });
+    }
   }
 }
 

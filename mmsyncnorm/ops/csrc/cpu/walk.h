@@ -25,6 +25,11 @@ struct LaneSums {
   }
 };
 
+INLINE Index start_of(const Shape& shape, const Block& block) {
+  const Index row = block.group * shape.rows + block.rows.first;
+  return (row * shape.channels + block.channels.first) * shape.inner + block.positions.first;
+}
+
 // Calls visit(first element, span) for the spans of `length` adjacent elements.
 template <class Visit>
 INLINE void for_each_span(Index length, Visit visit) {

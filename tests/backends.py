@@ -12,11 +12,12 @@ from mmsyncnorm.ops import _C, backends, piecewise
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
+GPU_DEFAULT = pytest.param('gpu-reference', marks=needs_gpu)
 BEST_CPU = _C.instruction_sets()[0]
 KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-two-kernels', GPU]
-EVERY = ['reference', 'reference-in-pieces', *KERNELS]
+EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_DEFAULT]
 # For tests of what happens around the passes, where the instruction set plays no part.
-EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU]
+EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_DEFAULT]
 
 
 def _in_small_pieces(x, per_sample):
@@ -26,7 +27,7 @@ def _in_small_pieces(x, per_sample):
 
 @cache
 def _backend(name):
-    if name == 'reference':
+    if name in ('reference', 'gpu-reference'):
         return backends.REFERENCE
     if name == 'reference-in-pieces':
         return backends.Backend(name, _in_small_pieces)
@@ -35,12 +36,16 @@ def _backend(name):
     return backends.cpu_backends()[_C.instruction_sets().index(name)]
 
 
+def _gpu():
+    return torch.device('cuda', torch.cuda.current_device())
+
+
 @contextmanager
 def use(name):
-    """Run CPU tensors on a back end, given as itself or by name. Yields the device to use."""
+    """Run tensors on a back end, given as itself or by name. Yields the device to use."""
     if name == 'gpu':
-        yield torch.device('cuda', torch.cuda.current_device())
+        yield _gpu()
         return
     backend = _backend(name) if isinstance(name, str) else name
     with mock.patch.multiple(backends, backend_for=lambda device: backend, _plans={}):
-        yield torch.device('cpu')
+        yield _gpu() if name == 'gpu-reference' else torch.device('cpu')

@@ -36,7 +36,7 @@ def ranks():
     running = {}
 
     def get(size, backend='gloo', **environment):
-        key = size, 'nccl' if backend == 'gpu' else 'gloo', *environment.items()
+        key = size, 'nccl' if backend.startswith('gpu') else 'gloo', *environment.items()
         if key not in running or not running[key].is_alive():
             running[key] = Ranks(*key[:2], **environment)
         return running[key]

@@ -136,20 +136,21 @@ def test_one_all_reduce_each_way_and_none_in_eval(ranks):
     assert ranks(2, MMSYNCNORM_SHARED_MEMORY='0').run(count_all_reduces) == [[1, 2, 2]] * 2
 
 
-def step_without_host_reads(rank):
+def step_without_host_reads(rank, backend):
     layer = NaiveSyncBatchNorm2d(8, momentum=None).cuda()
     x = torch.randn(rank * 2, 8, 4, 4, device='cuda', requires_grad=True)
-    for mode in ('default', 'error'):
-        torch.cuda.set_sync_debug_mode(mode)
-        for _ in range(100):
-            layer(x).sum().backward()
+    with backends.use(backend):
+        for mode in ('default', 'error'):
+            torch.cuda.set_sync_debug_mode(mode)
+            for _ in range(100):
+                layer(x).sum().backward()
     torch.cuda.set_sync_debug_mode('default')
     return int(layer.num_batches_tracked)
 
 
-@backends.needs_gpu
-def test_no_host_synchronisation(ranks):
-    assert ranks(2, 'gpu').run(step_without_host_reads) == [200, 200]
+@pytest.mark.parametrize('backend', [backends.GPU, backends.GPU_DEFAULT])
+def test_no_host_synchronisation(ranks, backend):
+    assert ranks(2, backend).run(step_without_host_reads, backend) == [200, 200]
 
 
 def all_reduce_with_gradient(rank):

@@ -11,6 +11,7 @@ from ..log import warn_once
 from ..ops.options import (
     ACTIVATIONS,
     AMPLIFICATION,
+    INVERSE_WEIGHT,
     INVSTD,
     LEAKY_RELU,
     MEAN,
@@ -124,7 +125,9 @@ make_handle = direct_apply(Handle)
 def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Saved:
     """Second derivatives need the input, and its place in the graph."""
     passes, table = ReferencePasses(saved.values.double(), options.per_sample), saved.table.double()
-    normalised = passes.normalised(options, saved) + passes.per_stat(table[OFFSET])
-    wide = normalised / passes.per_stat(table[INVSTD]) + passes.per_stat(table[MEAN])
+    xhat = passes.centred(options, saved) * passes.per_stat(table[INVERSE_WEIGHT])
+    wide = (xhat + passes.per_stat(table[OFFSET])) / passes.per_stat(
+        table[INVSTD]
+    ) + passes.per_stat(table[MEAN])
     x = passes.narrow(wide, passes.shape)
     return Saved(x if handle is None else x + handle, saved.table)

@@ -65,7 +65,9 @@ def backward(
     needs_input: bool,
 ) -> Gradients:
     if link is None and needs_input:
-        return passes.gradients(options, saved, dy, types)
+        if options.batch_statistics or types != (None, None) or saved.output is not None:
+            return passes.gradients(options, saved, dy, types)
+        return passes.grad_input(options, saved, dy, None), None, None, None  # A frozen layer.
     message, (dx, weight, bias, residual) = passes.grad_sums(options, saved, dy, types)
     if link is not None:  # Even if this rank's input needs no gradient: another's may.
         message = link.sum(message, 'backward')

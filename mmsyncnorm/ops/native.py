@@ -125,7 +125,9 @@ class NativePasses(Passes):
         gradients = self._backward(REDUCE, options, saved, dy, message, types)
         return message, gradients
 
-    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
+    def grad_input(
+        self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
+    ) -> Tensor:
         dx = self._backward(MAP, options, saved, dy, message, (None, None))[0]
         assert dx is not None
         return dx
@@ -133,6 +135,4 @@ class NativePasses(Passes):
     def gradients(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> Gradients:
-        if not options.batch_statistics and types == (None, None) and saved.output is None:
-            return self._backward(MAP, options, saved, dy, None, types)  # A frozen layer.
         return self._backward(BOTH, options, saved, dy, None, types)

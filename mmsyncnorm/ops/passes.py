@@ -114,8 +114,13 @@ class Passes(ABC):
         """
 
     @abstractmethod
-    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
-        """Return the input's gradient. After a residual add, ``dy`` is the residual's gradient."""
+    def grad_input(
+        self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
+    ) -> Tensor:
+        """Return the input's gradient. After a residual add, ``dy`` is the residual's gradient.
+
+        Running statistics need no message.
+        """
 
     def gradients(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes

@@ -1,6 +1,6 @@
 """The reference on one piece of the input at a time, so that it can train a real model.
 
-Its float64 temporaries take over 40 bytes for each element. Messages add, so pieces lose nothing.
+Its float64 temporaries take over 40 bytes for each element. Sums add, so pieces lose nothing.
 """
 
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .options import Gradients, GradientTypes, Options, Saved
+from .options import Options, Saved
 from .reference import ReferencePasses
 
 # Each piece costs a GPU dozens of launches, so they are few and large.
@@ -32,9 +32,12 @@ class PiecewisePasses(ReferencePasses):
         for values, output in self.cut(saved.values, saved.output):
             yield saved._replace(values=values, output=output)
 
-    def moments(self, options: Options, x: Tensor) -> Tensor:
-        whole = super().moments
-        return _add([whole(options, piece) for (piece,) in self.cut(x)])
+    def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
+        return values.reshape(shape)  # The copy into the whole result changes its type.
+
+    def input_sums(self, x: Tensor) -> Tensor:
+        whole = super().input_sums
+        return torch.stack([whole(piece) for (piece,) in self.cut(x)]).sum(0)
 
     def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
         y = torch.empty_like(x)
@@ -42,29 +45,23 @@ class PiecewisePasses(ReferencePasses):
             result.copy_(super().repeat(options, piece, table, added))
         return y
 
-    def grad_sums(
-        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
-    ) -> tuple[Tensor, Gradients]:
+    def gated_sums(
+        self, options: Options, saved: Saved, dy: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         residual = None if saved.output is None else torch.empty_like(saved.values)
-        messages = []
+        all_sums = []
         for piece, (given, result) in zip(self.cut_saved(saved), self.cut(dy, residual)):
-            message, gradients = super().grad_sums(options, piece, given, (None, None))
-            messages.append(message)
+            sums, gated = super().gated_sums(options, piece, given)
+            all_sums.append(sums)
             if result is not None:
-                result.copy_(gradients[3])
-        total = _add(messages)
-        return total, (None, *self.parameter_gradients(total, types), residual)
+                result.copy_(gated)
+        return torch.stack(all_sums).sum(0), residual
 
-    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
+    def combine(self, options: Options, saved: Saved, dy: Tensor, terms: Tensor | None) -> Tensor:
         dx = torch.empty_like(saved.values)
         for piece, (given, result) in zip(self.cut_saved(saved), self.cut(dy, dx)):
-            result.copy_(super().grad_input(options, piece, given, message))
+            result.copy_(super().combine(options, piece, given, terms))
         return dx
-
-
-def _add(messages: list[Tensor]) -> Tensor:
-    """Each piece's message already has the weight and the count of the whole input."""
-    return torch.cat([torch.stack(messages)[:, :-2].sum(0), messages[0][-2:]])
 
 
 def bind_reference(x: Tensor, per_sample: bool) -> ReferencePasses:

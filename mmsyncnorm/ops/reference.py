@@ -12,6 +12,7 @@ from .options import (
     INVSTD,
     LEAKY_RELU,
     MEAN,
+    NONE,
     OFFSET,
     RELU,
     SCALE,
@@ -52,22 +53,37 @@ def slope_of(options: Options) -> float:
     return options.activation_param if options.activation == LEAKY_RELU else 1.0
 
 
+def normalising_terms(saved: Saved) -> tuple[Tensor, Tensor | float]:
+    """xhat = centred * factor - offset."""
+    if saved.from_output:
+        return saved.table[INVERSE_WEIGHT], 0.0
+    return saved.table[INVSTD], saved.table[OFFSET]
+
+
+def sums_of(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first.sum((1, 3)), second.sum((1, 3))]).flatten(1)
+
+
 class ReferencePasses(Passes):
     """Tensors are viewed as ``[groups, samples, channels, positions]``.
 
-    Every step but the buffers' update is differentiable, which gives second derivatives.
+    Every step but the buffers' update is differentiable, which gives second derivatives. Each
+    operation on the elements is a trip through memory, so all that can be is done per statistic.
     """
 
-    def wide(self, tensor: Tensor) -> Tensor:
+    def grouped(self, tensor: Tensor) -> Tensor:
         samples = tensor.size(0) // max(self.groups, 1)
-        positions = tensor.shape[2:].numel()
-        return tensor.double().reshape(self.groups, samples, self.channels, positions)
+        return tensor.reshape(self.groups, samples, self.channels, tensor.shape[2:].numel())
+
+    def wide(self, tensor: Tensor) -> Tensor:
+        return self.grouped(tensor.double())
 
     def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
         return values.reshape(shape).to(self.dtype, copy=True, memory_format=self.memory_format)
 
     def per_stat(self, values: Tensor) -> Tensor:
-        return values.reshape(self.groups, 1, self.channels, 1)
+        """It is float64, and so is any sum or product that it is part of."""
+        return values.double().reshape(self.groups, 1, self.channels, 1)
 
     def per_channel(self, vector: Tensor | None, absent: float) -> Tensor:
         if vector is None:
@@ -80,16 +96,21 @@ class ReferencePasses(Passes):
             torch.full((1,), n, dtype=torch.float64, device=self.device)
             for n in (weight, self.count)
         ]
-        return torch.cat([first.sum((1, 3)).reshape(-1), second.sum((1, 3)).reshape(-1), *header])
+        return torch.cat([first, second, *header])
 
-    def averages(self, message: Tensor) -> tuple[Tensor, Tensor]:
-        averages = message[: 2 * self.stats] / message[2 * self.stats].clamp(min=1)
-        return averages[: self.stats], averages[self.stats :]
+    def averages(self, message: Tensor) -> Tensor:
+        return message[: 2 * self.stats].view(2, self.stats) / message[2 * self.stats].clamp(min=1)
+
+    def share(self, options: Options, sums: Tensor) -> Tensor:
+        """Where each rank counts once, each of its elements has an equal share of that."""
+        return sums / max(self.count, 1) if options.rank_weighted else sums
+
+    def input_sums(self, x: Tensor) -> Tensor:
+        values = self.wide(x)
+        return sums_of(values, values.square())
 
     def moments(self, options: Options, x: Tensor) -> Tensor:
-        values = self.wide(x)
-        share = max(self.count, 1) if options.rank_weighted else 1
-        return self.message(options, values / share, values.square() / share)
+        return self.message(options, *self.share(options, self.input_sums(x)))
 
     def statistics(self, message: Tensor) -> tuple[Tensor, Tensor]:
         mean, square = self.averages(message)
@@ -119,10 +140,10 @@ class ReferencePasses(Passes):
         amplification = (shifted + smallest / slope_of(options)) / weight.abs()
         return [bias, torch.where(weight < 0, -1, 1) / divisor, amplification]
 
-    def update_running(self, options: Options, message: Tensor, state: State) -> None:
+    def update_running(
+        self, options: Options, mean: Tensor, variance: Tensor, count: Tensor, state: State
+    ) -> None:
         if state.running_mean is not None and state.running_var is not None:
-            count = message[2 * self.stats + 1]
-            mean, variance = self.statistics(message)
             if not options.rank_weighted:
                 variance = variance * count / (count - 1)
             momentum: float | Tensor = options.momentum
@@ -154,7 +175,7 @@ class ReferencePasses(Passes):
         if options.batch_statistics:
             message = self.moments(options, x) if message is None else message
             mean, variance = self.statistics(message)
-            self.update_running(options, message, state)
+            self.update_running(options, mean, variance, message[2 * self.stats + 1], state)
         else:
             mean = self.per_channel(state.running_mean, 0)
             variance = self.per_channel(state.running_var, 1)
@@ -165,36 +186,47 @@ class ReferencePasses(Passes):
         table = torch.stack(rows)
         return self.repeat(options, x, table, residual), table
 
-    def before_activation(self, x: Tensor, table: Tensor) -> Tensor:
-        centred = self.wide(x) - self.per_stat(table[MEAN])
-        return centred * self.per_stat(table[SCALE]) + self.per_stat(table[SHIFT])
+    def before_activation(self, centred: Tensor, table: Tensor) -> Tensor:
+        return torch.addcmul(self.per_stat(table[SHIFT]), centred, self.per_stat(table[SCALE]))
 
     def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
-        z = self.before_activation(x, table)
-        y = activate(options, z if residual is None else z + self.wide(residual))
+        z = self.before_activation(self.centred(options, Saved(x, table)), table)
+        y = activate(options, z if residual is None else z + self.grouped(residual))
         return self.narrow(y, x.shape)
 
-    def normalised(self, options: Options, saved: Saved) -> Tensor:
-        values, table = self.wide(saved.values), saved.table
-        if saved.from_output:
-            z = torch.where(values > 0, values, values / slope_of(options))
-            return (z - self.per_stat(table[BIAS])) * self.per_stat(table[INVERSE_WEIGHT])
-        centred = values - self.per_stat(table[MEAN])
-        return centred * self.per_stat(table[INVSTD]) - self.per_stat(table[OFFSET])
+    def centred(self, options: Options, saved: Saved) -> Tensor:
+        """Return the input less its mean, or the unactivated output less the bias."""
+        if not saved.from_output:
+            return self.grouped(saved.values) - self.per_stat(saved.table[MEAN])
+        z = F.leaky_relu(self.wide(saved.values), 1 / slope_of(options))
+        return z - self.per_stat(saved.table[BIAS])
 
-    def gated(self, options: Options, saved: Saved, dy: Tensor) -> Tensor:
+    def gated(self, options: Options, saved: Saved, centred: Tensor, dy: Tensor) -> Tensor:
+        if options.activation == NONE:
+            return self.wide(dy)
         output = saved.values if saved.from_output else saved.output
-        if output is not None:
-            return gate(options, self.wide(output), self.wide(dy), is_output=True)
-        z = self.before_activation(saved.values, saved.table)
-        return gate(options, z, self.wide(dy), is_output=False)
+        value = (
+            self.before_activation(centred, saved.table) if output is None else self.wide(output)
+        )
+        return gate(options, value, self.wide(dy), is_output=output is not None)
+
+    def gated_sums(
+        self, options: Options, saved: Saved, dy: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the sums of g and of g * centred, and the residual's gradient."""
+        centred = self.centred(options, saved)
+        gated = self.gated(options, saved, centred, dy)
+        residual = None if saved.output is None else self.narrow(gated, dy.shape)
+        return sums_of(gated, gated * centred), residual
 
     def grad_sums(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> tuple[Tensor, Gradients]:
-        gated = self.gated(options, saved, dy)
-        message = self.message(options, gated, gated * self.normalised(options, saved))
-        residual = None if saved.output is None else self.narrow(gated, dy.shape)
+        (first, second), residual = self.gated_sums(options, saved, dy)
+        if self.count:  # Otherwise the factor may be infinite.
+            factor, offset = normalising_terms(saved)
+            second = second * factor - first * offset
+        message = self.message(options, first, second)
         return message, (None, *self.parameter_gradients(message, types), residual)
 
     def parameter_gradients(
@@ -208,10 +240,21 @@ class ReferencePasses(Passes):
         )
         return weight, bias
 
-    def grad_input(self, options: Options, saved: Saved, dy: Tensor, message: Tensor) -> Tensor:
-        gated = self.gated(options, saved, dy) if saved.output is None else self.wide(dy)
-        if options.batch_statistics:
-            share = max(self.count, 1) if options.rank_weighted else 1
-            mean, projection = (self.per_stat(sums / share) for sums in self.averages(message))
-            gated = gated - mean - self.normalised(options, saved) * projection
-        return self.narrow(gated * self.per_stat(saved.table[SCALE]), dy.shape)
+    def grad_input(
+        self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
+    ) -> Tensor:
+        if message is None or not options.batch_statistics:
+            return self.combine(options, saved, dy, None)
+        mean, projection = self.share(options, self.averages(message))
+        factor, offset = normalising_terms(saved)
+        terms = torch.stack([offset * projection - mean, -factor * projection])
+        return self.combine(options, saved, dy, terms * saved.table[SCALE])
+
+    def combine(self, options: Options, saved: Saved, dy: Tensor, terms: Tensor | None) -> Tensor:
+        """Return g * SCALE, plus ``terms[0] + terms[1] * centred`` from batch statistics."""
+        centred, scale = self.centred(options, saved), self.per_stat(saved.table[SCALE])
+        gated = self.gated(options, saved, centred, dy) if saved.output is None else self.wide(dy)
+        if terms is None:
+            return self.narrow(gated * scale, dy.shape)
+        rest = torch.addcmul(self.per_stat(terms[0]), centred, self.per_stat(terms[1]))
+        return self.narrow(torch.addcmul(rest, gated, scale), dy.shape)

@@ -1,0 +1,80 @@
+"""The reference as a GPU's default. Its results are tested beside those of every other back end."""
+
+from unittest import mock
+
+import backends
+import pytest
+import torch
+from families import make
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+from truth import channels_last
+
+from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm.core import standard
+from mmsyncnorm.ops import passes_for
+from mmsyncnorm.ops.options import ELU, LEAKY_RELU, Options, Saved, State
+
+REFERENCES = ['reference', 'reference-in-pieces']
+
+
+class Operations(TorchDispatchMode):
+    """Records the tensors that each operation reads or writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if not operation.is_view and 'empty' not in operation.name():
+            leaves = tree_flatten((args, kwargs, result))[0]
+            self.tensors += {id(t): t for t in leaves if isinstance(t, torch.Tensor)}.values()
+        return result
+
+    def devices(self):
+        return {tensor.device.type for tensor in self.tensors}
+
+    def bytes(self):
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
+
+
+# A meta tensor has no values, so reading one on the host, which would stall a GPU, is an error.
+@pytest.mark.parametrize('backend', REFERENCES)
+@pytest.mark.parametrize('family', ['naive', 'rank mode', 'instance'])
+@pytest.mark.parametrize('training', [True, False])
+def test_a_layer_stays_on_its_device_and_reads_no_value(backend, family, training):
+    layer = make(family).train(training).to('meta')
+    x, dy = (channels_last(t) for t in torch.empty(2, 3, 4, 5, 6, device='meta').half())
+    takes_the_passes = mock.patch.object(standard, 'is_needed', lambda _: False)
+    with backends.use(backend), takes_the_passes, Operations() as operations:
+        layer(x.requires_grad_()).backward(dy)
+    assert operations.devices() == {'meta'}
+    assert torch.float64 in {tensor.dtype for tensor in operations.tensors}
+
+
+@pytest.mark.parametrize('backend', REFERENCES)
+@pytest.mark.parametrize('from_output', [False, True], ids=['residual', 'from the output'])
+def test_so_do_the_passes_that_save_an_output(backend, from_output):
+    x, vector = torch.empty(3, 4, 5, 6, device='meta'), torch.empty(4, device='meta')
+    options = Options(LEAKY_RELU if from_output else ELU, 0.5, 1e-5, 0.1, True, True, False)
+    residual = None if from_output else x
+    with backends.use(backend), Operations() as operations:
+        passes = passes_for(x, False)
+        y, table = passes.normalize(options, x, None, State(*[vector] * 4), residual, from_output)
+        saved = Saved(y, table, None, True) if from_output else Saved(x, table, y)
+        passes.gradients(options, saved, x, (torch.float32, torch.float32))
+    assert operations.devices() == {'meta'}
+
+
+@pytest.mark.parametrize('backend', REFERENCES)
+@pytest.mark.parametrize(
+    'activation, is_frozen, most', [('none', False, 230), ('relu', False, 330), ('relu', True, 160)]
+)
+def test_bytes_moved_for_each_element(backend, activation, is_frozen, most):
+    layer = NaiveSyncBatchNorm2d(2, activation=activation)
+    layer.train(not is_frozen).requires_grad_(not is_frozen)
+    x, dy = torch.randn(2, 2, 2, 64, 64)
+    with backends.use(backend), Operations() as operations:
+        torch.autograd.grad(layer(x.requires_grad_()), x, dy)
+    assert operations.bytes() / x.numel() < most

@@ -12,6 +12,7 @@ from torch import nn
 from truth import (
     ACTIVATIONS,
     KERNEL_TYPES,
+    TOLERANCE,
     assert_unchanged,
     channels_last,
     check_step,
@@ -19,6 +20,7 @@ from truth import (
     randomised,
     snapshot,
     step,
+    torch_twin,
 )
 
 from mmsyncnorm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d, core
@@ -269,6 +271,28 @@ def test_second_derivatives(training, activation):
     ):
         assert torch.autograd.gradcheck(function, inputs)
         assert torch.autograd.gradgradcheck(function, inputs)
+
+
+@pytest.mark.parametrize('dtype', KERNEL_TYPES)
+@pytest.mark.parametrize('has_residual', [False, True])
+def test_second_derivatives_whose_parts_cancel(dtype, has_residual):
+    # The norm removes a channel's mean and its part along x, which here is nearly all there is.
+    x, *noise = torch.randn(3, 4, 3, 6, 6)
+    x, dy, direction = (t.to(dtype) for t in (x, *(5 + x + 0.05 * each for each in noise)))
+    layer, residual = layer_for(x), torch.full_like(x, 9) if has_residual else None
+    twin = torch_twin(layer, 4)
+
+    def second(function, x, dy):
+        inputs = x.requires_grad_(), dy.requires_grad_()
+        (slope,) = torch.autograd.grad(function(x), x, dy, create_graph=True)
+        return torch.autograd.grad(slope, inputs, direction.to(x.dtype))
+
+    expected = second(twin, x.double(), dy.double())  # So large a residual keeps the ReLU open.
+    found = second(
+        lambda x: layer.normalize(x, 'relu' if has_residual else 'none', 0, residual), x, dy
+    )
+    for ours, truth in zip(found, expected):
+        assert ours.dtype == dtype and error(ours, truth) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize('dims', [1, 2, 3])

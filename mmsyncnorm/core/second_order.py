@@ -20,6 +20,11 @@ class Shard(NamedTuple):
     dy: Tensor
     types: GradientTypes
 
+    def widened(self) -> 'Shard':
+        """Otherwise autograd would round the parts of a second derivative before they cancel."""
+        saved = self.saved._replace(values=self.saved.values.double())
+        return self._replace(saved=saved, dy=self.dy.double())
+
 
 def is_needed(dy: Tensor) -> bool:
     return torch.is_grad_enabled() or not torch._C._has_storage(dy) or dy._is_zerotensor()
@@ -27,6 +32,7 @@ def is_needed(dy: Tensor) -> bool:
 
 def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[Gradients]:
     warn_once('A backward that is itself differentiated runs the slow plain-torch reference.')
+    shards = [shard.widened() for shard in shards]  # Autograd narrows the results.
     all_passes = [ReferencePasses(shard.saved.values, options.per_sample) for shard in shards]
 
     def pool(messages: list[Tensor], phase: str) -> list[Tensor]:

@@ -99,6 +99,13 @@ def test_a_total_count_of_zero_or_one(ranks, family, backend, sizes):
 
 
 @pytest.mark.parametrize('backend', backends.EACH_KIND)
+def test_an_empty_ranks_share_is_zero_whatever_the_others_hold(ranks, backend):
+    x = torch.full((2, 3, 4, 4), torch.nan).split((2, 0))
+    full, empty = ranks(2, backend).run(rank_step, backend, NaiveSyncBatchNorm2d(3), x, x)
+    assert full['dweight'].isnan().all() and not empty['dweight'].any()
+
+
+@pytest.mark.parametrize('backend', backends.EACH_KIND)
 @pytest.mark.parametrize('sizes', [(100, 900), (7, 0, 2)], ids=str)
 def test_rank_mode_averages_the_ranks_that_have_data(ranks, backend, sizes):
     x, dy = batch(sum(sizes), 5)

@@ -223,7 +223,7 @@ class ReferencePasses(Passes):
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> tuple[Tensor, Gradients]:
         (first, second), residual = self.gated_sums(options, saved, dy)
-        if self.count:  # Otherwise the factor may be infinite.
+        if self.count:  # An empty rank adds zero, even if the others made the table NaN.
             factor, offset = normalising_terms(saved)
             second = second * factor - first * offset
         message = self.message(options, first, second)

@@ -1,6 +1,6 @@
 """The reference on one piece of the input at a time, so that it can train a real model.
 
-Its float64 temporaries take over 40 bytes for each element. Sums add, so pieces lose nothing.
+Its float64 temporaries take about 40 bytes for each element. Sums add, so pieces lose nothing.
 """
 
 from collections.abc import Iterator

@@ -27,7 +27,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        if not operation.is_view and 'empty' not in operation.name():
+        moves_nothing = any(word in operation.name() for word in ('empty', 'is_same_size'))
+        if not operation.is_view and not moves_nothing:
             leaves = tree_flatten((args, kwargs, result))[0]
             self.tensors += {id(t): t for t in leaves if isinstance(t, torch.Tensor)}.values()
         return result

@@ -61,7 +61,7 @@ def normalising_terms(saved: Saved) -> tuple[Tensor, Tensor | float]:
 
 
 def sums_of(first: Tensor, second: Tensor) -> Tensor:
-    return torch.stack([first.sum((1, 3)), second.sum((1, 3))]).flatten(1)
+    return torch.stack([first.sum((1, 3)), second.sum((1, 3))]).reshape(2, -1)
 
 
 class ReferencePasses(Passes):

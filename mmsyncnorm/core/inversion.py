@@ -125,9 +125,9 @@ make_handle = direct_apply(Handle)
 def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Saved:
     """Second derivatives need the input, and its place in the graph."""
     passes, table = ReferencePasses(saved.values.double(), options.per_sample), saved.table.double()
-    xhat = passes.centred(options, saved) * passes.per_stat(table[INVERSE_WEIGHT])
-    wide = (xhat + passes.per_stat(table[OFFSET])) / passes.per_stat(
-        table[INVSTD]
-    ) + passes.per_stat(table[MEAN])
+    inverse_weight, offset, invstd, mean = (
+        passes.per_stat(table[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
+    )
+    wide = (passes.centred(options, saved) * inverse_weight + offset) / invstd + mean
     x = passes.narrow(wide, passes.shape)
     return Saved(x if handle is None else x + handle, saved.table)

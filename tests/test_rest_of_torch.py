@@ -12,11 +12,12 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
-from truth import error
+from truth import channels_last, error
 
 from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d
 
 X = torch.randn(3, 4, 6, 7, generator=torch.Generator().manual_seed(1))
+LAYOUTS = {'channels-first': X, 'channels-last': channels_last(X)}
 
 
 class Checkpointed(nn.Module):
@@ -101,28 +102,46 @@ STATELESS = {
 
 
 @pytest.mark.parametrize('name', STATELESS)
-def test_torch_func_and_forward_mode(name):
-    layer, tangent = STATELESS[name](), torch.randn_like(X)
+@pytest.mark.parametrize('layout', LAYOUTS)
+def test_torch_func_and_forward_mode(name, layout):
+    layer, x, tangent = STATELESS[name](), LAYOUTS[layout], torch.randn_like(X)
 
     def loss(x):
         return layer(x).sin().sum()
 
-    x = X.clone().requires_grad_()
-    (expected,) = torch.autograd.grad(loss(x), x)
-    assert error(torch.func.grad(loss)(X), expected) < 1e-4
-    assert error(torch.func.vmap(layer)(torch.stack([tangent, X]))[1], layer(X)) < 1e-5
-    assert error(torch.func.jvp(loss, (X,), (tangent,))[1], (expected * tangent).sum()) < 1e-3
+    leaf = x.clone().requires_grad_()
+    (expected,) = torch.autograd.grad(loss(leaf), leaf)
+    assert error(torch.func.grad(loss)(x), expected) < 1e-4
+    pair = x.new_empty_strided((2, *x.shape), (x.numel(), *x.stride()))
+    pair.copy_(torch.stack([tangent, x]))
+    assert error(torch.func.vmap(layer)(pair)[1], layer(x)) < 1e-5
+    assert error(torch.func.jvp(loss, (x,), (tangent,))[1], (expected * tangent).sum()) < 1e-3
     with forward_ad.dual_level():
-        slope = forward_ad.unpack_dual(loss(forward_ad.make_dual(X, tangent))).tangent
+        slope = forward_ad.unpack_dual(loss(forward_ad.make_dual(x, tangent))).tangent
     assert error(slope, (expected * tangent).sum()) < 1e-3
 
 
 @pytest.mark.parametrize('family', FAMILIES)
-def test_batched_gradients(family):
-    x, gradients = X.clone().requires_grad_(), torch.randn(2, *X.shape)
+@pytest.mark.parametrize('layout', LAYOUTS)
+@pytest.mark.parametrize('training', [True, False])
+def test_batched_gradients(family, layout, training):
+    x, gradients = LAYOUTS[layout].clone().requires_grad_(), torch.randn(2, *X.shape)
+    y = make(family).train(training)(x)
+
+    def gradient(dy, **options):
+        return torch.autograd.grad(y, x, dy, retain_graph=True, **options)[0]
+
+    for both in (gradient(gradients, is_grads_batched=True), torch.vmap(gradient)(gradients)):
+        assert error(both[1], gradient(gradients[1])) < 1e-5
+
+
+@pytest.mark.parametrize('family', [name for name in FAMILIES if name != 'deconv'])
+@pytest.mark.parametrize('layout', LAYOUTS)
+def test_the_output_and_a_differentiable_gradient_keep_the_layout(family, layout):
+    x = LAYOUTS[layout].clone().requires_grad_()
     y = make(family)(x)
-    (both,) = torch.autograd.grad(y, x, gradients, retain_graph=True, is_grads_batched=True)
-    assert error(both[1], torch.autograd.grad(y, x, gradients[1])[0]) < 1e-5
+    (dx,) = torch.autograd.grad(y, x, torch.randn_like(x), create_graph=True)
+    assert y.stride() == dx.stride() == x.stride() and dx.dtype == x.dtype
 
 
 def differentiate_across_ranks(rank):

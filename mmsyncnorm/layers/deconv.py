@@ -214,10 +214,9 @@ class SyncND(Whitening, nn.GroupNorm):
                 y = (matrix @ centred.flatten(2).unflatten(1, blocks)).view(input.shape)
             else:
                 rows = centred.movedim(1, -1).unflatten(-1, blocks)
-                y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2).movedim(-1, 1)
-            if self.bias is not None:
-                y = y + self.bias.to(input.dtype).view(per_channel)
-            return y.contiguous(memory_format=layout)
+                y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2)
+                y = y.contiguous().movedim(-1, 1)  # vmap refuses channels-last by name.
+            return y if self.bias is None else y + self.bias.to(input.dtype).view(per_channel)
 
     @torch.no_grad()
     def fold(self, spatial_dims: int = 2) -> nn.Module:

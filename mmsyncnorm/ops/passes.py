@@ -27,9 +27,7 @@ def memory_format_of(x: Tensor) -> torch.memory_format:
     last = CHANNELS_LAST.get(x.dim())
     if last is None or x.is_contiguous():
         return torch.contiguous_format
-    if x.is_contiguous(memory_format=last):
-        return last
-    for dim in range(2, x.dim()):
+    for dim in range(2, x.dim()):  # By strides, since vmap cannot be asked about channels-last.
         if x.size(dim) > 1 and x.stride(dim) <= x.stride(1):
             return torch.contiguous_format
     return last if x.size(1) > 1 and x.stride(1) > 0 else torch.contiguous_format

@@ -20,7 +20,7 @@ from ..ops.options import (
     Options,
     Saved,
 )
-from ..ops.reference import ReferencePasses
+from ..ops.reference import WidePasses
 
 # How much inversion may magnify the output's rounding, and leave gradients within their tolerance.
 MOST_AMPLIFICATION = {
@@ -124,9 +124,9 @@ make_handle = direct_apply(Handle)
 
 def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Saved:
     """Second derivatives need the input, and its place in the graph."""
-    passes, table = ReferencePasses(saved.values.double(), options.per_sample), saved.table.double()
+    passes = WidePasses(saved.values, options.per_sample)
     inverse_weight, offset, invstd, mean = (
-        passes.per_stat(table[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
+        passes.per_stat(saved.table[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
     )
     wide = (passes.centred(options, saved) * inverse_weight + offset) / invstd + mean
     x = passes.narrow(wide, passes.shape)

@@ -9,7 +9,7 @@ from ..exchange.ranks import DifferentiableSum, Link
 from ..exchange.replicas import add_on_each_device
 from ..log import warn_once
 from ..ops.options import INVSTD, MEAN, Gradients, GradientTypes, Options, Saved, State
-from ..ops.reference import ReferencePasses
+from ..ops.reference import WidePasses
 
 
 class Shard(NamedTuple):
@@ -26,12 +26,6 @@ class Shard(NamedTuple):
         return self._replace(saved=saved, dy=self.dy.double())
 
 
-class BatchablePasses(ReferencePasses):
-    def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
-        """Autograd narrows the type, and vmap refuses to make a tensor channels-last."""
-        return values.reshape(shape)
-
-
 def is_needed(dy: Tensor) -> bool:
     return torch.is_grad_enabled() or not torch._C._has_storage(dy) or dy._is_zerotensor()
 
@@ -39,7 +33,8 @@ def is_needed(dy: Tensor) -> bool:
 def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[Gradients]:
     warn_once('A backward that is itself differentiated runs the slow plain-torch reference.')
     shards = [shard.widened() for shard in shards]
-    all_passes = [BatchablePasses(shard.saved.values, options.per_sample) for shard in shards]
+    # Autograd narrows the results, and vmap refuses to make them channels-last.
+    all_passes = [WidePasses(shard.saved.values, options.per_sample) for shard in shards]
 
     def pool(messages: list[Tensor], phase: str) -> list[Tensor]:
         total = add_on_each_device(messages)[0]

@@ -209,8 +209,8 @@ class SyncND(Whitening, nn.GroupNorm):
             else:
                 mean, matrix = self._running(working_type(input))
             centred = (input - mean.view(per_channel)).to(input.dtype)
-            matrix, layout = self._scaled(matrix).to(input.dtype), memory_format_of(input)
-            if axes > 0 and layout == torch.contiguous_format:
+            matrix = self._scaled(matrix).to(input.dtype)
+            if axes > 0 and memory_format_of(input) == torch.contiguous_format:
                 y = (matrix @ centred.flatten(2).unflatten(1, blocks)).view(input.shape)
             else:
                 rows = centred.movedim(1, -1).unflatten(-1, blocks)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from .options import Options, Saved
-from .reference import ReferencePasses
+from .reference import ReferencePasses, WidePasses
 
 # Each piece costs a GPU dozens of launches, so they are few and large.
 MOST_PIECES, LEAST_ELEMENTS = 16, 2**21
 
 
-class PiecewisePasses(ReferencePasses):
+class PiecewisePasses(WidePasses):
     def __init__(self, x: Tensor, per_sample: bool) -> None:
         super().__init__(x, per_sample)
         summed_dims = [*([] if per_sample else [0]), *range(2, x.dim())]
@@ -31,9 +31,6 @@ class PiecewisePasses(ReferencePasses):
     def cut_saved(self, saved: Saved) -> Iterator[Saved]:
         for values, output in self.cut(saved.values, saved.output):
             yield saved._replace(values=values, output=output)
-
-    def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
-        return values.reshape(shape)  # The copy into the whole result changes its type.
 
     def input_sums(self, x: Tensor) -> Tensor:
         whole = super().input_sums

@@ -258,3 +258,10 @@ class ReferencePasses(Passes):
             return self.narrow(gated * scale, dy.shape)
         rest = torch.addcmul(self.per_stat(terms[0]), centred, self.per_stat(terms[1]))
         return self.narrow(torch.addcmul(rest, gated, scale), dy.shape)
+
+
+class WidePasses(ReferencePasses):
+    """Leaves results in float64 and in the layout they have, for a caller that converts them."""
+
+    def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
+        return values.reshape(shape)

@@ -5,6 +5,7 @@ import io
 import pickle
 from unittest import mock
 
+import backends
 import pytest
 import torch
 from mmcv.cnn import build_norm_layer
@@ -239,6 +240,14 @@ def test_any_number_of_threads(threads):
                 check_step(layer_for(x, activation='relu'), x)
     finally:
         torch.set_num_threads(before)
+
+
+def test_the_streams_of_a_matrix_leave_out_no_row():
+    with backends.use(backends.BEST_CPU):
+        for channels in (130, 256):  # Rows are joined in pairs or fours, or walked singly.
+            for rows in range(8, 170):
+                x = torch.randn(rows, channels)
+                check_step(layer_for(x, activation='relu'), x)
 
 
 def test_buffer_versions_move_in_training_only(device):

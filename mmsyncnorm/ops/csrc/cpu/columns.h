@@ -8,9 +8,11 @@ namespace {
 constexpr Index kMaxSpans = kMaxColumns / kSpan;
 
 // Narrow rows are joined, several to a line, so that spans are full.
+template <class M>
 struct Matrix {
   Index start, stride, width, lines;
   Index last_width;  // Of the short line after the others, made of the rows left over.
+  Index part;        // The lines of each stream.
   Index inner, channels;
 
   INLINE Matrix(const Shape& shape, const Block& block)
@@ -24,23 +26,25 @@ struct Matrix {
       joined *= 2;
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;
+    // Streams that are a multiple of 4 KiB apart share L1 sets, and evict each other's lines.
+    part = lines / kStreams;
+    if (part >= 8 && part % 2 == 0) --part;
   }
 
-  // Each stream has its own part of the lines. Two more bundles hold the rest, and the short line.
-  INLINE Index bundles() const { return lines / kStreams + 2; }
+  // After the streams, each line that they leave is a bundle of its own. The short one is last.
+  INLINE Index bundles() const { return lines - (kStreams - 1) * part + 1; }
   INLINE Bundle bundle(Index index) const {
-    const Index part = lines / kStreams, rest = lines % kStreams;
     if (index < part) return {start + index * stride, part * stride, kStreams, width};
-    if (index == part) return {start + (lines - rest) * stride, stride, rest, rest ? width : 0};
-    return {start + lines * stride, stride, 1, last_width};
+    const Index line = index + (kStreams - 1) * part;
+    return {start + line * stride, stride, 1, line < lines ? width : last_width};
   }
 
   // Near the end of a line, what comes next is in the following one.
   INLINE Index ahead_of(Index column) const {
-    return column + kLookAhead < width ? kLookAhead : kLookAhead + stride - width;
+    return column + kLookAhead<M> < width ? kLookAhead<M> : kLookAhead<M> + stride - width;
   }
 
-  template <class M, class Visit>
+  template <class Visit>
   INLINE void for_each_column(Visit visit) const {
     for (unsigned column = 0; column < width;)
       for (Index channel = 0; channel < channels; ++channel)
@@ -51,10 +55,10 @@ struct Matrix {
 
 // Gives each lane the terms of its channel.
 template <class M>
-void spread(const Matrix matrix, const Terms<float>* channel_terms, SpanTerms* terms) {
+void spread(const Matrix<M> matrix, const Terms<float>* channel_terms, SpanTerms* terms) {
   terms[(matrix.width - 1) / kSpan] = SpanTerms{};
-  matrix.for_each_column<M>([&](Index span, int half, int lane, Index channel) {
-    const Terms<float> from = with_plain_nans(channel_terms[channel]);
+  matrix.for_each_column([&](Index span, int half, int lane, Index channel) {
+    const Terms<float> from = channel_terms[channel];
     Terms<Floats>& to = terms[span][half];
     to.centre[lane] = from.centre, to.scale[lane] = from.scale, to.shift[lane] = from.shift;
     to.constant[lane] = from.constant, to.gain[lane] = from.gain;
@@ -74,10 +78,10 @@ INLINE Index span_at(Index column) { return unsigned(column) / kSpan; }
 template <class M, class Op>
 void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
                     Sums* sums, const Op op) {
-  const Matrix matrix(shape, block);
+  const Matrix<M> matrix(shape, block);
   const Index spans = ceil_div(matrix.width, kSpan);
   SpanTerms terms[kMaxSpans];
-  if (Op::kReadsTerms) spread<M>(matrix, channel_terms, terms);
+  if (Op::kReadsTerms) spread(matrix, channel_terms, terms);
   typename Op::Run runs[kMaxSpans];
   Pair<LaneSums> totals[kMaxSpans];
   for (Index span = 0; span < spans; ++span) totals[span] = {};
@@ -103,7 +107,7 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
   }
 
   for (Index c = 0; c < matrix.channels; ++c) sums[c] = {0, 0};
-  matrix.for_each_column<M>([&](Index span, int half, int lane, Index channel) {
+  matrix.for_each_column([&](Index span, int half, int lane, Index channel) {
     sums[channel].add({totals[span][half].first[lane], totals[span][half].second[lane]});
   });
 }
@@ -113,9 +117,9 @@ template <class M, class Op>
 void map_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
                  const Op op) {
   constexpr Index kChunkElements = 32768;  // Of each stream.
-  const Matrix matrix(shape, block);
+  const Matrix<M> matrix(shape, block);
   SpanTerms terms[kMaxSpans];
-  spread<M>(matrix, channel_terms, terms);
+  spread(matrix, channel_terms, terms);
   const Index chunk = ceil_div(kChunkElements, matrix.width);
   for (Index end = matrix.bundles(); end > 0; end -= chunk)
     for (Index i = greater(end - chunk, 0); i < end; ++i) {

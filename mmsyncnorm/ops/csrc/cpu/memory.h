@@ -149,6 +149,7 @@ INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
 
 template <Dtype kDtype>
 struct Memory {
+  static constexpr Index kElementBytes = size_of(kDtype);
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
 
   // Where an element of a span goes.
@@ -196,12 +197,6 @@ struct Memory {
                          0, 3);
   }
 };
-
-INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
-  const auto plain = [](float value) { return value == value ? value : float_of(0x7fc00000); };
-  return {plain(terms.centre), plain(terms.scale), plain(terms.shift), plain(terms.constant),
-          plain(terms.gain)};
-}
 
 }  // namespace
 }  // namespace mmsyncnorm::cpu

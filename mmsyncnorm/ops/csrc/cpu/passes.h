@@ -16,13 +16,13 @@ INLINE void with_memory(Dtype dtype, Body body) {
 template <class M, class Op>
 void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums, Op op) {
   if (block.by_columns) return reduce_columns<M>(shape, block, terms, sums, op);
-  reduce_planes(shape, block, terms, sums, op);
+  reduce_planes<M>(shape, block, terms, sums, op);
 }
 
 template <class M, class Op>
 void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
   if (block.by_columns) return map_columns<M>(shape, block, terms, op);
-  map_planes(shape, block, terms, op);
+  map_planes<M>(shape, block, terms, op);
 }
 
 // Each lane sums around its first value of the run, so a large mean cancels before it is squared.

@@ -1,18 +1,18 @@
-// Walks a block one channel at a time, so that all lanes share that channel's terms.
+// Walks a block one plane at a time, so that all lanes share one channel's terms.
 #pragma once
 #include "walk.h"
 
 namespace mmsyncnorm::cpu {
 namespace {
 
-INLINE SpanTerms broadcast(const Terms<float>& given) {
-  const Terms<float> terms = with_plain_nans(given);
+INLINE SpanTerms broadcast(const Terms<float>& terms) {
   return both([&](int) {
     return Terms<Floats>{broadcast(terms.centre), broadcast(terms.scale), broadcast(terms.shift),
                          broadcast(terms.constant), broadcast(terms.gain)};
   });
 }
 
+// How a reduction reads each channel.
 class Planes {
   static constexpr Index kLeastPiece = 1024;  // Shorter streams would share a page.
   Index start_, stride_, inner_, rows_, width_;
@@ -43,7 +43,7 @@ class Planes {
   }
 };
 
-template <class Op>
+template <class M, class Op>
 void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums,
                    const Op op) {
   const Planes planes(shape, block);
@@ -62,7 +62,7 @@ void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* t
           op.start(run, bundle.start + begin, PartOfSpan{width});
         for_each_span(width, [&](Index first, auto span) {
           bundle.for_each_line(begin + first,
-                               [&](Index at) { op.add(run, mine, at, kLookAhead, span); });
+                               [&](Index at) { op.add(run, mine, at, kLookAhead<M>, span); });
         });
         total.add(run.finish(0)), total.add(run.finish(1));
       }
@@ -71,15 +71,48 @@ void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* t
   }
 }
 
-template <class Op>
+// Where the walk of map_planes will be a little later: past the end of a row it is in the next,
+// and past the last row in the next block.
+class RowsAhead {
+  Index stride_, rows_, length_, whole_rows_, rest_;
+
+  INLINE Index start_of_row(Index row) const {
+    return row < rows_ ? row * stride_ : (row - rows_) * stride_ + length_;
+  }
+
+ public:
+  struct InRow {
+    Index turn, before, after;
+    INLINE Index of(Index at) const { return at < turn ? before : after; }
+  };
+
+  INLINE RowsAhead(const Shape& shape, const Block& block, Index distance)
+      : stride_(shape.channels * shape.inner),
+        rows_(block.rows.size),
+        length_(greater((block.channels.size - 1) * shape.inner + block.positions.size, 1)),
+        whole_rows_(lesser(distance / length_, rows_ - 1)),
+        rest_(lesser(distance - whole_rows_ * length_, length_)) {}
+
+  INLINE InRow in_row(Index row, Index start) const {
+    const Index turn = length_ - rest_, here = start_of_row(row);
+    return {start + turn, start_of_row(row + whole_rows_) + rest_ - here,
+            start_of_row(row + whole_rows_ + 1) - turn - here};
+  }
+};
+
+// One stream, in the order of memory. Rows side by side are mostly a multiple of 4 KiB apart, and
+// with an output they need more ways than an L1 set has.
+template <class M, class Op>
 void map_planes(const Shape& shape, const Block& block, const Terms<float>* terms, const Op op) {
-  const Planes planes(shape, block);
-  for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
-    const SpanTerms mine = broadcast(terms[c]);
-    for (Index i = 0; i < planes.bundles; ++i) {
-      const Bundle bundle = planes.bundle(c, i);
-      for_each_span(bundle.width, [&](Index first, auto span) {
-        bundle.for_each_line(first, [&](Index at) { op(mine, at, kLookAhead, span); });
+  const Index inner = shape.inner, stride = shape.channels * inner;
+  const Index rows = block.rows.size, channels = block.channels.size, width = block.positions.size;
+  const RowsAhead rows_ahead(shape, block, kStreams * kLookAhead<M>);
+  for (Index row = 0, start = start_of(shape, block); row < rows; ++row, start += stride) {
+    const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
+    for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
+      const SpanTerms mine = broadcast(terms[c]);
+      for_each_span(width, [&](Index first, auto span) {
+        op(mine, plane + first, ahead.of(plane + first), span);
       });
     }
   }

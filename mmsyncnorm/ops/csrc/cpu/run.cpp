@@ -12,7 +12,7 @@ namespace {
 
 // Below this, waking a thread costs more than it saves.
 constexpr Index kElementsPerThread = 16384;
-constexpr Index kElementsPerTile = 16384;  // Small planes share a tile, to spread its overhead.
+constexpr Index kElementsPerTile = 32768;  // Small planes share a tile, to spread its overhead.
 constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matters little.
 
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
@@ -87,6 +87,13 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 #endif
 }
 
+// Rounding to bfloat16 needs a NaN to have no low bits.
+INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
+  const auto plain = [](float value) { return value == value ? value : float_of(0x7fc00000); };
+  return {plain(terms.centre), plain(terms.scale), plain(terms.shift), plain(terms.constant),
+          plain(terms.gain)};
+}
+
 template <class Direction>
 void run(const Call& call, Reduce* reduce, Map* map, int threads) {
   const Tiling tiling(call.shape, threads);
@@ -107,7 +114,8 @@ void run(const Call& call, Reduce* reduce, Map* map, int threads) {
     const bool is_owner = block.rows.first == 0 && block.positions.first == 0;
     Terms<float> terms[kMaxColumns];
     for (Index c = 0, stat = tiling.first_stat(block); c < block.channels.size; ++c, ++stat)
-      terms[c] = Direction::map_terms(call, stat, given_sums(call, stat), is_owner);
+      terms[c] =
+          with_plain_nans(Direction::map_terms(call, stat, given_sums(call, stat), is_owner));
     map(call, block, terms);
   };
 

@@ -39,7 +39,7 @@ INLINE void for_each_span(Index length, Visit visit) {
   if (first < length) visit(first, PartOfSpan{length - first});
 }
 
-// Lines of one width that are walked side by side. It has at least one, or no width.
+// Lines of one width that are walked side by side. It has at least one.
 struct Bundle {
   Index start, stride, lines, width;
 

@@ -1,5 +1,6 @@
 """Tensors whose tiles need many blocks, or overflow shared memory, and cards that are busy."""
 
+import random
 from functools import partial
 from unittest import mock
 
@@ -7,6 +8,7 @@ import backends
 import emulation
 import pytest
 import torch
+from test_properties import CASES
 from truth import TOLERANCE, assert_matches, channels_last, expected_step, randomised, step
 
 from mmsyncnorm import FusedInstanceNorm2d, NaiveSyncBatchNorm2d
@@ -44,6 +46,21 @@ def test_emulated_blocks_that_never_meet(ordinal, shape, dtype, arrange):
             emulation.driver().emulation_reverse_order(reverse)
             runs.append(check(NaiveSyncBatchNorm2d(shape[1], activation='elu'), *tensors))
     assert all(torch.equal(runs[0][name], runs[1][name]) for name in runs[0])
+
+
+@pytest.mark.parametrize('name', ['emulation', 'emulation-two-kernels', backends.GPU])
+def test_any_rows_and_planes_are_covered_once(name):
+    with backends.use(name) as device:
+        for seed in range(CASES // 4):
+            chance = random.Random(seed)
+            count = int(2 ** chance.uniform(11, 16.5))
+            rows = int(count ** chance.random())
+            shape = rows, chance.choice([1, 2, 3, 4, 8]), 1, count // rows
+            dtype = chance.choice([torch.float32, torch.bfloat16])
+            tensors = draw(shape, dtype, chance.choice([torch.clone, channels_last]), device)
+            family = chance.choice([NaiveSyncBatchNorm2d, FusedInstanceNorm2d][: 1 + (rows < 9)])
+            layer = family(shape[1], affine=True, activation='elu')
+            check(layer, *tensors[: chance.randint(2, 3)])
 
 
 @backends.needs_gpu

@@ -8,7 +8,7 @@ from importlib import import_module
 
 import torch
 
-from .ops.backends import REFERENCE, backend_for
+from .ops.backends import REFERENCE, awaits_opt_in, backend_for, kernels_for
 from .ops.probation import Probation
 from .ops.self_check import SHAPES, TOLERANCES, worst_error
 from .version import __version__
@@ -18,6 +18,9 @@ def check_device(device: torch.device) -> bool:
     backend = backend_for(device)
     card = f' ({torch.cuda.get_device_name(device)})' if device.type == 'cuda' else ''
     print(f'{device}{card}: {backend.name}')
+    if awaits_opt_in(device):
+        backend = kernels_for(device)
+        print(f'  with MMSYNCNORM_BACKEND=kernels: {backend.name}')
     if backend is REFERENCE:
         print('  no kernels to check')
         return True

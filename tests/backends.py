@@ -12,12 +12,12 @@ from mmsyncnorm.ops import _C, backends, piecewise
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
-GPU_REFERENCE = pytest.param('gpu-reference', marks=needs_gpu)
+GPU_DEFAULT = pytest.param('gpu-reference', marks=needs_gpu)
 BEST_CPU = _C.instruction_sets()[0]
 KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-two-kernels', GPU]
-EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_REFERENCE]
+EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_DEFAULT]
 # For tests of what happens around the passes, where the instruction set plays no part.
-EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_REFERENCE]
+EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_DEFAULT]
 
 
 def _in_small_pieces(x, per_sample):

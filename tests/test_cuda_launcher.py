@@ -13,7 +13,7 @@ from truth import channels_last, check_step, randomised, step
 import mmsyncnorm.__main__ as self_check
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.ops import nvrtc
-from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for
+from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for, cpu_backends
 from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.ops.probation import Probation
 from mmsyncnorm.ops.self_check import SHAPES
@@ -96,14 +96,45 @@ def test_the_real_kernels_pass_their_check():
     assert backend_for(torch.device('cuda', 0)) is not REFERENCE and self_check.main() == 0
 
 
-@pytest.mark.parametrize('choice', ['', 'auto', ' Kernels\r', 'reference'])
-def test_a_gpu_gets_its_kernels_unless_the_reference_is_asked_for(monkeypatch, caplog, choice):
+@pytest.mark.parametrize(
+    'settings, expected',
+    [
+        ({}, 'reference'),
+        ({'MMSYNCNORM_BACKEND': 'auto', 'MMSYNCNORM_CUDA_SINGLE_KERNEL': '0'}, 'reference'),
+        ({'MMSYNCNORM_BACKEND': ' Kernels\r'}, 'emulation'),
+        ({'MMSYNCNORM_CUDA_SINGLE_KERNEL': '1'}, 'emulation'),
+        ({'MMSYNCNORM_BACKEND': 'reference', 'MMSYNCNORM_CUDA_SINGLE_KERNEL': '1'}, 'reference'),
+    ],
+)
+def test_a_gpu_gets_its_kernels_only_on_request(monkeypatch, caplog, settings, expected):
     monkeypatch.setattr(torch.version, 'cuda', '13.0')
     monkeypatch.setattr('mmsyncnorm.ops.backends.cuda_backend', lambda _: emulation.backend())
-    monkeypatch.setenv('MMSYNCNORM_BACKEND', choice)
-    for device in (torch.device('cuda', 0), torch.device('cpu')):
-        assert (backend_for.__wrapped__(device) is REFERENCE) == (choice == 'reference')
-    assert not caplog.text
+    for name in ('MMSYNCNORM_BACKEND', 'MMSYNCNORM_CUDA_SINGLE_KERNEL'):
+        monkeypatch.setenv(name, settings.get(name, ''))
+    chosen = settings.get('MMSYNCNORM_BACKEND')
+    assert backend_for.__wrapped__(torch.device('cuda', 0)).name == expected
+    assert ('set MMSYNCNORM_BACKEND=kernels' in caplog.text) == (
+        expected == 'reference' and chosen != 'reference'
+    )
+    assert (backend_for.__wrapped__(torch.device('cpu')) is REFERENCE) == (chosen == 'reference')
+
+
+def test_the_self_check_tries_kernels_that_await_a_request(capsys):
+    def check(backend):
+        with mock.patch.multiple(
+            self_check,
+            backend_for=lambda _: REFERENCE,
+            awaits_opt_in=lambda _: True,
+            kernels_for=lambda _: backend,
+        ):
+            return self_check.check_device(torch.device('cpu'))
+
+    assert check(cpu_backends()[0])
+    assert 'reference\n  with MMSYNCNORM_BACKEND=kernels: CPU kernels' in capsys.readouterr().out
+    with mock.patch.object(
+        NativePasses, 'moments', lambda passes, *_: passes.new_message().fill_(1)
+    ):
+        assert not check(cpu_backends()[0])
 
 
 def test_a_device_without_kernels_is_reported(caplog):

@@ -1,4 +1,4 @@
-"""The reference on a GPU's terms. Its results are tested beside those of every other back end."""
+"""The reference as a GPU's default. Its results are tested beside those of every other back end."""
 
 from unittest import mock
 

@@ -58,14 +58,17 @@ def _architecture(index: int) -> int:
     return 10 * major + minor
 
 
+def _wants_single_kernel() -> bool:
+    return switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)
+
+
 @cache
 def open_gpu(index: int) -> object:
     from . import _C
 
     compile_variant = partial(kernel_cache.kernel_image, _architecture(index))
     allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
-    single_kernel = switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', True)
-    return _C.open_gpu('libcuda.so.1', index, single_kernel, compile_variant, allocate)
+    return _C.open_gpu('libcuda.so.1', index, _wants_single_kernel(), compile_variant, allocate)
 
 
 def cuda_backend(index: int) -> Backend:
@@ -87,15 +90,33 @@ def _choice() -> str:
     return choice
 
 
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == 'cuda' and torch.version.cuda is not None
+
+
+def awaits_opt_in(device: torch.device) -> bool:
+    """Kernels are a default only once they have run on hardware of their kind. CUDA's have not."""
+    return _is_nvidia(device) and _choice() == 'auto' and not _wants_single_kernel()
+
+
 @cache
 def backend_for(device: torch.device) -> Backend:
-    """Return the device's kernels or, with a warning that says why, the reference."""
-    if _choice() == 'reference':
+    if awaits_opt_in(device):
+        warn_once(
+            f'{device} runs the slow plain-torch reference. The CUDA kernels are opt-in, because '
+            'they have never been run on a GPU. Check them with `python -m mmsyncnorm`, then set '
+            'MMSYNCNORM_BACKEND=kernels.'
+        )
         return REFERENCE
+    return REFERENCE if _choice() == 'reference' else kernels_for(device)
+
+
+def kernels_for(device: torch.device) -> Backend:
+    """Return the device's kernels or, with a warning that says why, the reference."""
     try:
         if device.type == 'cpu':
             return best_cpu_backend()
-        if device.type == 'cuda' and torch.version.cuda is not None:
+        if _is_nvidia(device):
             return cuda_backend(device.index)
         reason = 'There are no kernels for this kind of device.'
     except ImportError as error:

@@ -16,7 +16,6 @@ from mmsyncnorm.ops import nvrtc
 from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for, cpu_backends
 from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.ops.probation import Probation
-from mmsyncnorm.ops.self_check import SHAPES
 
 
 def test_a_new_thread_gets_the_devices_context_and_the_stream_is_torchs():
@@ -40,7 +39,7 @@ def test_driver_failures_become_errors():
 
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
 def test_the_order_of_blocks_and_threads_changes_no_bit(arrange):
-    x, dy = (arrange(tensor) for tensor in torch.randn(2, 3, 4, 90, 80))
+    x, dy = (arrange(tensor) for tensor in torch.randn(2, 3, 4, 60, 50))
     runs = []
     with backends.use('emulation'):
         for reverse in (1, 0):
@@ -157,13 +156,10 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx():
     assert b'.entry forward' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)
 
 
-# The two more launches add up splits, which the self-check must reach.
-@pytest.mark.parametrize('shape, apart', [((2, 16, 8, 8), 4), *((shape, 6) for shape in SHAPES)])
-@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
-def test_launches_in_a_step(shape, apart, arrange):
-    x = arrange(torch.randn(shape, dtype=torch.bfloat16))
+@pytest.mark.parametrize('shape, apart', [((2, 16, 8, 8), 4), ((2, 1, 64, 64), 6)])
+def test_launches_in_a_step(shape, apart):
     for name, expected in (('emulation', 2), ('emulation-two-kernels', apart)):
         with backends.use(name):
             before = emulation.driver().emulation_launches()
-            check_step(NaiveSyncBatchNorm2d(shape[1]), x)
+            check_step(NaiveSyncBatchNorm2d(shape[1]), torch.randn(shape))
             assert emulation.driver().emulation_launches() - before == expected

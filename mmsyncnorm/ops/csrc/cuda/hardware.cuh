@@ -12,24 +12,15 @@ INLINE char* shared_memory() {
   return bytes;
 }
 
-// Hides where the address came from, or the compiler would work it out again at each use.
-INLINE unsigned shared_address(unsigned offset) {
-  unsigned address = unsigned(__cvta_generic_to_shared(shared_memory())) + offset;
-  asm volatile("mov.u32 %0, %0;" : "+r"(address));
-  return address;
-}
-
-INLINE void* at_shared_address(unsigned address) { return __cvta_shared_to_generic(address); }
-
-// From global to shared memory. Only 16 bytes can bypass the L1 cache. No eviction hint: some
-// versions of ptxas turn one into an illegal instruction (triton-lang/triton#11660).
+// From global to shared memory. Only 16 bytes can bypass the L1 cache.
 template <int kBytes>
-INLINE void start_copy(unsigned to, const void* from) {
+INLINE void start_copy(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
+  const unsigned address = unsigned(__cvta_generic_to_shared(to));
   if constexpr (kBytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
   else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(from), "n"(kBytes)
                  : "memory");
 #endif
 }

@@ -16,6 +16,7 @@ from mmsyncnorm.ops import nvrtc
 from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for, cpu_backends
 from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.ops.probation import Probation
+from mmsyncnorm.ops.self_check import SHAPES
 
 
 def test_a_new_thread_gets_the_devices_context_and_the_stream_is_torchs():
@@ -163,3 +164,12 @@ def test_launches_in_a_step(shape, apart):
             before = emulation.driver().emulation_launches()
             check_step(NaiveSyncBatchNorm2d(shape[1]), torch.randn(shape))
             assert emulation.driver().emulation_launches() - before == expected
+
+
+@pytest.mark.parametrize('shape', SHAPES, ids=str)
+@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
+def test_the_self_check_reaches_blocks_that_share_a_channel(shape, arrange):
+    with backends.use(emulation.backend(1, single_kernel=False)):
+        before = emulation.driver().emulation_launches()
+        NaiveSyncBatchNorm2d(shape[1])(arrange(torch.randn(shape, dtype=torch.bfloat16)))
+        assert emulation.driver().emulation_launches() - before == 3  # One adds up the splits.

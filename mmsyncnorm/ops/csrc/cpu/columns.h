@@ -10,6 +10,9 @@ constexpr Index kMaxSpans = kMaxColumns / kSpan;
 // Narrow rows are joined, several to a line, so that spans are full.
 template <class M>
 struct Matrix {
+  // Measured: the full distance suits a Xeon with AVX-512, and half of it an EPYC with AVX2.
+  static constexpr Index kAhead = kLanes == 8 ? kLookAhead<M> / 2 : kLookAhead<M>;
+
   Index start, stride, width, lines;
   Index last_width;  // Of the short line after the others, made of the rows left over.
   Index part;        // The lines of each stream.
@@ -41,7 +44,7 @@ struct Matrix {
 
   // Near the end of a line, what comes next is in the following one.
   INLINE Index ahead_of(Index column) const {
-    return column + kLookAhead<M> < width ? kLookAhead<M> : kLookAhead<M> + stride - width;
+    return column + kAhead < width ? kAhead : kAhead + stride - width;
   }
 
   template <class Visit>

@@ -142,9 +142,16 @@ INLINE Pair<Floats> from_bfloat16(Shorts bits) {
 // with those that come from bfloat16, from arithmetic and from `with_plain_nans`.
 INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
   const Words even = Words(values[0]), odd = Words(values[1]);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const Shorts kept = Shorts(_mm256_blend_epi16(__m256i(even >> 16), __m256i(odd), 0xaa));
+  const __m256i lost = _mm256_blend_epi16(__m256i(even), __m256i(odd << 16), 0xaa);
+  // The top bit of `lost` is the carry, once a tie beside an even number is pushed below it.
+  return kept + (Shorts(_mm256_subs_epu16(lost, __m256i(~kept & 1))) >> 15);
+#else
   const Shorts kept = Shorts(even >> 16 | (odd & 0xffff0000));
   const Shorts lost = Shorts((even & 0xffff) | odd << 16);
   return (lost | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+#endif
 }
 
 template <Dtype kDtype>

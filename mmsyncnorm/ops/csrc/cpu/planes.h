@@ -111,7 +111,7 @@ void map_planes(const Shape& shape, const Block& block, const Terms<float>* term
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
       const SpanTerms mine = broadcast(terms[c]);
-      for_each_span(width, [&](Index first, auto span) {
+      cover_with_spans(width, [&](Index first, auto span) {
         op(mine, plane + first, ahead.of(plane + first), span);
       });
     }

@@ -18,6 +18,8 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr bool kHasFastMasks = kLanes == 16;
+
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef unsigned Words __attribute__((vector_size(4 * kLanes)));
 typedef double HalfOfDoubles __attribute__((vector_size(4 * kLanes)));

@@ -39,6 +39,15 @@ INLINE void for_each_span(Index length, Visit visit) {
   if (first < length) visit(first, PartOfSpan{length - first});
 }
 
+// The same for a map, which may write an element twice. Without AVX-512 a part of a span is slow to
+// store, so the last one moves back until it is whole.
+template <class Visit>
+INLINE void cover_with_spans(Index length, Visit visit) {
+  if (kHasFastMasks || length < kSpan) return for_each_span(length, visit);
+  for (Index first = 0; first < length - kSpan; first += kSpan) visit(first, WholeSpan{});
+  visit(length - kSpan, WholeSpan{});
+}
+
 // Lines of one width that are walked side by side. It has at least one.
 struct Bundle {
   Index start, stride, lines, width;

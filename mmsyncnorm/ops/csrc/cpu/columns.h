@@ -10,16 +10,14 @@ constexpr Index kMaxSpans = kMaxColumns / kSpan;
 // Narrow rows are joined, several to a line, so that spans are full.
 template <class M>
 struct Matrix {
-  // Measured: the full distance suits a Xeon with AVX-512, and half of it an EPYC with AVX2.
-  static constexpr Index kAhead = kLanes == 8 ? kLookAhead<M> / 2 : kLookAhead<M>;
-
   Index start, stride, width, lines;
   Index last_width;  // Of the short line after the others, made of the rows left over.
   Index part;        // The lines of each stream.
   Index inner, channels;
+  Streams streams;
 
   INLINE Matrix(const Shape& shape, const Block& block)
-      : inner(shape.inner), channels(block.channels.size) {
+      : inner(shape.inner), channels(block.channels.size), streams(block.streams) {
     const Index rows = block.rows.size, row_width = channels * inner;
     stride = shape.channels * inner;
     start = start_of(shape, block);
@@ -30,21 +28,21 @@ struct Matrix {
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;
     // Streams that are a multiple of 4 KiB apart share L1 sets, and evict each other's lines.
-    part = lines / kStreams;
+    part = lines / streams.count;
     if (part >= 8 && part % 2 == 0) --part;
   }
 
   // After the streams, each line that they leave is a bundle of its own. The short one is last.
-  INLINE Index bundles() const { return lines - (kStreams - 1) * part + 1; }
+  INLINE Index bundles() const { return lines - (streams.count - 1) * part + 1; }
   INLINE Bundle bundle(Index index) const {
-    if (index < part) return {start + index * stride, part * stride, kStreams, width};
-    const Index line = index + (kStreams - 1) * part;
+    if (index < part) return {start + index * stride, part * stride, streams.count, width};
+    const Index line = index + (streams.count - 1) * part;
     return {start + line * stride, stride, 1, line < lines ? width : last_width};
   }
 
   // Near the end of a line, what comes next is in the following one.
   INLINE Index ahead_of(Index column) const {
-    return column + kAhead < width ? kAhead : kAhead + stride - width;
+    return streams.look_ahead + (column + streams.look_ahead < width ? 0 : stride - width);
   }
 
   template <class Visit>
@@ -89,12 +87,13 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
   Pair<LaneSums> totals[kMaxSpans];
   for (Index span = 0; span < spans; ++span) totals[span] = {};
 
-  for (Index begin = 0; begin < matrix.bundles(); begin += kRun / kStreams) {
+  const Index bundles_in_run = kRun / matrix.streams.count;
+  for (Index begin = 0; begin < matrix.bundles(); begin += bundles_in_run) {
     const Index whole_line = matrix.start + lesser(begin, matrix.lines - 1) * matrix.stride;
     for_each_span(matrix.width, [&](Index first, auto span) {
       op.start(runs[span_at(first)], whole_line + first, span);
     });
-    for (Index i = begin; i < lesser(begin + kRun / kStreams, matrix.bundles()); ++i) {
+    for (Index i = begin; i < lesser(begin + bundles_in_run, matrix.bundles()); ++i) {
       const Bundle bundle = matrix.bundle(i);
       for_each_span(bundle.width, [&](Index first, auto span) {
         const SpanTerms mine = Op::kReadsTerms ? in_registers(terms[span_at(first)]) : SpanTerms{};
@@ -119,11 +118,11 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
 template <class M, class Op>
 void map_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
                  const Op op) {
-  constexpr Index kChunkElements = 32768;  // Of each stream.
+  constexpr Index kChunkElements = 131072;
   const Matrix<M> matrix(shape, block);
   SpanTerms terms[kMaxSpans];
   spread(matrix, channel_terms, terms);
-  const Index chunk = ceil_div(kChunkElements, matrix.width);
+  const Index chunk = ceil_div(kChunkElements, matrix.streams.count * matrix.width);
   for (Index end = matrix.bundles(); end > 0; end -= chunk)
     for (Index i = greater(end - chunk, 0); i < end; ++i) {
       const Bundle bundle = matrix.bundle(i);

@@ -12,12 +12,19 @@ struct Range {
   Index first, size;
 };
 
+// Some processors use all their bandwidth only if a core reads several distant places side by side.
+struct Streams {
+  Index count;
+  Index look_ahead;  // Elements that each one asks for before it needs them.
+};
+
 // A part of one group. By columns it has whole rows of `inner` positions, and vector lanes run
 // across channels. By planes the lanes share a channel.
 struct Block {
   bool by_columns;
   Index group;
   Range channels, rows, positions;
+  Streams streams;
 };
 
 using Reduce = void(const Call&, const Block&, const Terms<float>*, Sums*);

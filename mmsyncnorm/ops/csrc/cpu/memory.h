@@ -156,7 +156,6 @@ INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
 
 template <Dtype kDtype>
 struct Memory {
-  static constexpr Index kElementBytes = size_of(kDtype);
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
 
   // Where an element of a span goes.

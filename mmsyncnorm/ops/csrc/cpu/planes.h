@@ -15,7 +15,7 @@ INLINE SpanTerms broadcast(const Terms<float>& terms) {
 // How a reduction reads each channel.
 class Planes {
   static constexpr Index kLeastPiece = 1024;  // Shorter streams would share a page.
-  Index start_, stride_, inner_, rows_, width_;
+  Index start_, stride_, inner_, rows_, width_, streams_;
   Index piece_;  // A lone plane is cut in pieces of this length, one for each stream.
 
  public:
@@ -27,18 +27,19 @@ class Planes {
         stride_(shape.channels * shape.inner),
         inner_(shape.inner),
         rows_(block.rows.size),
-        width_(block.positions.size) {
-    const bool is_cut = rows_ == 1 && width_ >= kStreams * kLeastPiece;
-    piece_ = is_cut ? width_ / (kStreams * kSpan) * kSpan : 0;
+        width_(block.positions.size),
+        streams_(block.streams.count) {
+    const bool is_cut = rows_ == 1 && width_ >= streams_ * kLeastPiece;
+    piece_ = is_cut ? width_ / (streams_ * kSpan) * kSpan : 0;
     const Index fill_a_run = kRun / greater(ceil_div(width_, kSpan), 1);
-    lines = is_cut ? kStreams : lesser(greater(kStreams, fill_a_run), greater(rows_, 1));
+    lines = is_cut ? streams_ : lesser(greater(streams_, fill_a_run), greater(rows_, 1));
     bundles = is_cut ? 2 : ceil_div(rows_, lines);
   }
 
   INLINE Bundle bundle(Index channel, Index index) const {
-    const Index start = start_ + channel * inner_, row = index * lines, cut = kStreams * piece_;
+    const Index start = start_ + channel * inner_, row = index * lines, cut = streams_ * piece_;
     if (!piece_) return {start + row * stride_, stride_, lesser(lines, rows_ - row), width_};
-    if (index == 0) return {start, piece_, kStreams, piece_};
+    if (index == 0) return {start, piece_, streams_, piece_};
     return {start + cut, stride_, 1, width_ - cut};
   }
 };
@@ -47,7 +48,7 @@ template <class M, class Op>
 void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums,
                    const Op op) {
   const Planes planes(shape, block);
-  const Index run_width = kRun / planes.lines * kSpan;
+  const Index run_width = kRun / planes.lines * kSpan, ahead = block.streams.look_ahead;
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
     const SpanTerms mine = broadcast(terms[c]);
     LaneSums total{};
@@ -62,7 +63,7 @@ void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* t
           op.start(run, bundle.start + begin, PartOfSpan{width});
         for_each_span(width, [&](Index first, auto span) {
           bundle.for_each_line(begin + first,
-                               [&](Index at) { op.add(run, mine, at, kLookAhead<M>, span); });
+                               [&](Index at) { op.add(run, mine, at, ahead, span); });
         });
         total.add(run.finish(0)), total.add(run.finish(1));
       }
@@ -106,7 +107,7 @@ template <class M, class Op>
 void map_planes(const Shape& shape, const Block& block, const Terms<float>* terms, const Op op) {
   const Index inner = shape.inner, stride = shape.channels * inner;
   const Index rows = block.rows.size, channels = block.channels.size, width = block.positions.size;
-  const RowsAhead rows_ahead(shape, block, kStreams * kLookAhead<M>);
+  const RowsAhead rows_ahead(shape, block, block.streams.count * block.streams.look_ahead);
   for (Index row = 0, start = start_of(shape, block); row < rows; ++row, start += stride) {
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {

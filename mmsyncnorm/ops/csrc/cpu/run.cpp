@@ -15,16 +15,35 @@ constexpr Index kElementsPerThread = 16384;
 constexpr Index kElementsPerTile = 32768;  // Small planes share a tile, to spread its overhead.
 constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matters little.
 
+// Each choice was measured on the processor that it names.
+Streams best_streams([[maybe_unused]] const Kernels& kernels, Dtype dtype,
+                     [[maybe_unused]] bool by_columns) {
+  const auto sharing = [&](Index count, Index look_ahead_bytes) {
+    return Streams{count, look_ahead_bytes / count / size_of(dtype)};
+  };
+#ifdef __x86_64__
+  if (&kernels == &kAvx512 && __builtin_cpu_is("amd")) {  // Zen 5 wants few that look far.
+    if (!by_columns) return sharing(2, 4096);
+    // Half precision is bound by arithmetic, and its streams share the work on a column's terms.
+    return sharing(dtype == Dtype::float32 ? 1 : 4, 4096);
+  }
+  if (&kernels == &kAvx2 && by_columns) return sharing(4, 1024);  // Zen 3.
+#endif
+  return sharing(4, 2048);  // A Xeon with AVX-512.
+}
+
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
 struct Tiling {
   Shape shape;
   bool by_columns, splits_rows;
   int threads;
   Index tile_channels, tiles_per_group, tiles, splits;
+  Streams streams;
 
-  Tiling(const Shape& shape, int max_threads) : shape(shape) {
+  Tiling(const Call& call, const Kernels& kernels, int max_threads) : shape(call.shape) {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = shape.count() > 0 && (shape.inner < 4 || (shape.inner < 128 && shape.rows >= 16));
+    streams = best_streams(kernels, call.dtype, by_columns);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
     const Index tile_elements = lesser(kElementsPerTile, shape.elements() / enough_tiles);
     const Index most_channels =
@@ -41,7 +60,8 @@ struct Tiling {
   Block block(Index tile, Index split) const {
     const Index first = tile % tiles_per_group * tile_channels;
     const Range channels{first, lesser(tile_channels, shape.channels - first)};
-    Block block{by_columns, tile / tiles_per_group, channels, {0, shape.rows}, {0, shape.inner}};
+    Block block{by_columns,      tile / tiles_per_group, channels,
+                {0, shape.rows}, {0, shape.inner},       streams};
     Range& side = splits_rows ? block.rows : block.positions;
     const Index begin = side.size * split / splits, end = side.size * (split + 1) / splits;
     side = {begin, end - begin};
@@ -95,8 +115,7 @@ INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
 }
 
 template <class Direction>
-void run(const Call& call, Reduce* reduce, Map* map, int threads) {
-  const Tiling tiling(call.shape, threads);
+void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
   if (reduces) store_header(call), prepare_pages(call, call.grad_residual);
   if (maps) prepare_pages(call, call.result);
@@ -176,7 +195,7 @@ const std::vector<const Kernels*>& supported_kernels() {
 
 void forward(Call call, const Kernels& kernels, int threads) {
   const auto message = provide_message(call);
-  run<Forward>(call, kernels.moments, kernels.normalize, threads);
+  run<Forward>(call, Tiling(call, kernels, threads), kernels.moments, kernels.normalize);
   if (!(call.stages & kMap)) return;
   if (Forward::tracks(call))
     for (Index channel = 0; channel < call.shape.channels; ++channel)
@@ -186,7 +205,7 @@ void forward(Call call, const Kernels& kernels, int threads) {
 
 void backward(Call call, const Kernels& kernels, int threads) {
   const auto message = provide_message(call);
-  run<Backward>(call, kernels.grad_sums, kernels.grad_input, threads);
+  run<Backward>(call, Tiling(call, kernels, threads), kernels.grad_sums, kernels.grad_input);
   if (call.stages & kReduce && call.shape.groups != 1)
     for (Index channel = 0; channel < call.shape.channels; ++channel)
       Backward::add_groups(call, channel);

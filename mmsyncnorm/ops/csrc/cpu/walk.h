@@ -11,11 +11,6 @@ namespace {
 
 // A lane sums at most this many values in float32 before they move to float64.
 constexpr Index kRun = 32;
-// Processors prefetch page by page, so a core needs several streams to use all its bandwidth.
-constexpr Index kStreams = 4;
-// How far ahead each stream asks for memory: 512 bytes, in elements.
-template <class M>
-constexpr Index kLookAhead = 512 / M::kElementBytes;
 
 using SpanTerms = Pair<Terms<Floats>>;
 

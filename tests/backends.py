@@ -13,8 +13,9 @@ from mmsyncnorm.ops import _C, backends, piecewise
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
 GPU_DEFAULT = pytest.param('gpu-reference', marks=needs_gpu)
-BEST_CPU = _C.instruction_sets()[0]
-KERNELS = [*_C.instruction_sets(), 'emulation', 'emulation-two-kernels', GPU]
+CPU_KERNELS = _C.instruction_sets()
+BEST_CPU = CPU_KERNELS[0]
+KERNELS = [*CPU_KERNELS, 'emulation', 'emulation-two-kernels', GPU]
 EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_DEFAULT]
 # For tests of what happens around the passes, where the instruction set plays no part.
 EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_DEFAULT]
@@ -33,7 +34,7 @@ def _backend(name):
         return backends.Backend(name, _in_small_pieces)
     if name.startswith('emulation'):
         return emulation.backend(single_kernel=name == 'emulation')
-    return backends.cpu_backends()[_C.instruction_sets().index(name)]
+    return backends.cpu_backends()[CPU_KERNELS.index(name)]
 
 
 def _gpu():

@@ -26,6 +26,7 @@ from truth import (
 
 from mmsyncnorm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d, core
 from mmsyncnorm.ops import passes_for
+from mmsyncnorm.ops.backends import best_cpu_backend
 from mmsyncnorm.ops.reference import ReferencePasses
 
 LAYERS = {2: NaiveSyncBatchNorm1d, 3: NaiveSyncBatchNorm1d, 4: NaiveSyncBatchNorm2d}
@@ -242,12 +243,28 @@ def test_any_number_of_threads(threads):
         torch.set_num_threads(before)
 
 
-def test_the_streams_of_a_matrix_leave_out_no_row():
-    with backends.use(backends.BEST_CPU):
+@pytest.mark.parametrize('name', backends.CPU_KERNELS)  # They differ in the count of streams.
+def test_the_streams_of_a_matrix_leave_out_no_row(name):
+    with backends.use(name):
         for channels in (130, 256):  # Rows are joined in pairs or fours, or walked singly.
             for rows in range(8, 170):
                 x = torch.randn(rows, channels)
                 check_step(layer_for(x, activation='relu'), x)
+
+
+@pytest.mark.parametrize(
+    ('rows', 'channels', 'dtype'),
+    [
+        *((rows, 130, torch.float32) for rows in range(2100, 2108)),
+        (300, 1100, torch.float32),
+        (17_001, 250, torch.bfloat16),
+    ],
+)
+def test_columns_past_the_cache(rows, channels, dtype):
+    """Some processors read these in fewer streams than small ones."""
+    x = torch.randn(rows, channels).to(dtype)
+    with mock.patch.object(torch, 'get_num_threads', lambda: 1), backends.use(best_cpu_backend()):
+        check_step(layer_for(x, activation='relu'), x)
 
 
 def test_buffer_versions_move_in_training_only(device):

@@ -17,15 +17,17 @@ constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matt
 
 // Each choice was measured on the processor that it names.
 Streams best_streams([[maybe_unused]] const Kernels& kernels, Dtype dtype,
-                     [[maybe_unused]] bool by_columns) {
+                     [[maybe_unused]] bool by_columns, [[maybe_unused]] Index elements_per_thread) {
   const auto sharing = [&](Index count, Index look_ahead_bytes) {
     return Streams{count, look_ahead_bytes / count / size_of(dtype)};
   };
 #ifdef __x86_64__
   if (&kernels == &kAvx512 && __builtin_cpu_is("amd")) {  // Zen 5 wants few that look far.
     if (!by_columns) return sharing(2, 4096);
-    // Half precision is bound by arithmetic, and its streams share the work on a column's terms.
-    return sharing(dtype == Dtype::float32 ? 1 : 4, 4096);
+    // Streams share the work on a column's terms, which pays where arithmetic is the limit: within
+    // the L2 cache for float32, and within the L3 for half precision.
+    const Index cached_bytes = dtype == Dtype::float32 ? 1 << 20 : 8 << 20;
+    return sharing(elements_per_thread * size_of(dtype) <= cached_bytes ? 4 : 1, 4096);
   }
   if (&kernels == &kAvx2 && by_columns) return sharing(4, 1024);  // Zen 3.
 #endif
@@ -43,7 +45,7 @@ struct Tiling {
   Tiling(const Call& call, const Kernels& kernels, int max_threads) : shape(call.shape) {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = shape.count() > 0 && (shape.inner < 4 || (shape.inner < 128 && shape.rows >= 16));
-    streams = best_streams(kernels, call.dtype, by_columns);
+    streams = best_streams(kernels, call.dtype, by_columns, shape.elements() / threads);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
     const Index tile_elements = lesser(kElementsPerTile, shape.elements() / enough_tiles);
     const Index most_channels =

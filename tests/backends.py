@@ -37,6 +37,16 @@ def _backend(name):
     return backends.cpu_backends()[CPU_KERNELS.index(name)]
 
 
+@contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def _gpu():
     return torch.device('cuda', torch.cuda.current_device())
 

@@ -26,7 +26,6 @@ from truth import (
 
 from mmsyncnorm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d, core
 from mmsyncnorm.ops import passes_for
-from mmsyncnorm.ops.backends import best_cpu_backend
 from mmsyncnorm.ops.reference import ReferencePasses
 
 LAYERS = {2: NaiveSyncBatchNorm1d, 3: NaiveSyncBatchNorm1d, 4: NaiveSyncBatchNorm2d}
@@ -230,20 +229,16 @@ def test_same_input_same_bits(every_backend):
 
 @pytest.mark.parametrize('threads', [1, 2, 3, 7])
 def test_any_number_of_threads(threads):
-    before = torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
+    with backends.on_threads(threads):
         # Threads share out channels, rows or positions, and a long lone plane is cut in pieces.
         shapes = [(2, 64, 40, 40), (33, 90, 7, 7), (67, 3, 45, 45), (5, 5, 99, 101)]
         for shape in [*shapes, (3, 1, 300, 170), (1, 3, 211, 199), (13, 1100, 3, 3)]:
             for arrange in (torch.clone, channels_last):
                 x = arrange(torch.randn(shape))
                 check_step(layer_for(x, activation='relu'), x)
-    finally:
-        torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize('name', backends.CPU_KERNELS)  # They differ in the count of streams.
+@pytest.mark.parametrize('name', backends.CPU_KERNELS)  # Their spans differ in width.
 def test_the_streams_of_a_matrix_leave_out_no_row(name):
     with backends.use(name):
         for channels in (130, 256):  # Rows are joined in pairs or fours, or walked singly.
@@ -263,7 +258,7 @@ def test_the_streams_of_a_matrix_leave_out_no_row(name):
 def test_columns_past_the_cache(rows, channels, dtype):
     """Some processors read these in fewer streams than small ones."""
     x = torch.randn(rows, channels).to(dtype)
-    with mock.patch.object(torch, 'get_num_threads', lambda: 1), backends.use(best_cpu_backend()):
+    with backends.on_threads(1), backends.use(backends.BEST_CPU):
         check_step(layer_for(x, activation='relu'), x)
 
 

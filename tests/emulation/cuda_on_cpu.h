@@ -41,8 +41,6 @@ inline unsigned shared_address(unsigned offset) { return offset; }
 inline void* at_shared_address(unsigned address) { return shared_memory() + address; }
 void end_group_of_copies();
 inline void prefetch(const void*) {}
-inline void let_next_kernel_start() {}
-inline void wait_for_previous_kernel() {}
 void pause();
 long long nanoseconds();
 

@@ -191,7 +191,6 @@ long emulation_launches() { return launches; }
 void* emulation_last_stream() { return last_stream; }
 
 int cuInit(unsigned) { return kSuccess; }
-int cuDriverGetVersion(int* version) { return *version = 13000, kSuccess; }
 int cuThreadExchangeStreamCaptureMode(int*) { return kSuccess; }
 int cuGetErrorString(int, const char** text) { return *text = "emulated failure", kSuccess; }
 int cuDeviceGet(int* device, int ordinal) {
@@ -225,11 +224,6 @@ int cuModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
   *function =
       new Loaded{dlsym(module->address, name), module->context, name == std::string("peer_sum")};
   return (*function)->address ? kSuccess : kNotFound;
-}
-
-// The larger card has the newer code.
-int cuFuncGetAttribute(int* value, int attribute, Loaded* function) {
-  return *value = function->context->device ? 90 : 80, attribute == 5 ? kSuccess : kInvalidValue;
 }
 
 int cuFuncSetAttribute(Loaded* function, int attribute, int value) {
@@ -289,13 +283,5 @@ int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned 
     if (!run_block()) return kLaunchFailed;
   }
   return kSuccess;
-}
-
-int cuLaunchKernelEx(const mmsyncnorm::cuda::Launch* launch, Loaded* function, void** parameters,
-                     void**) {
-  const auto& [blocks, threads, shared_bytes, stream, attributes, count] = *launch;
-  if (function->context->device == 0 || count != 1 || attributes[0].id != 6) return kInvalidValue;
-  return cuLaunchKernel(function, blocks[0], blocks[1], blocks[2], threads[0], threads[1],
-                        threads[2], shared_bytes, stream, parameters, nullptr);
 }
 }

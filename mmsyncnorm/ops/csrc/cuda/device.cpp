@@ -10,16 +10,7 @@ enum DeviceAttribute {
   kSharedBytesPerMultiprocessor = 81,
   kSharedBytesPerBlock = 97
 };
-enum KernelAttribute { kPtxVersion = 5, kMostDynamicSharedBytes = 8 };
-constexpr LaunchAttribute kOverlap{6, {1}};  // Programmatic stream serialisation.
-
-// The code must be Hopper's or later, and graphs hold such launches from CUDA 12.3 on.
-bool can_overlap(const Driver& driver, Handle kernel) {
-  int driver_version, ptx_version;
-  driver.get_version(&driver_version);
-  driver.get_function_attribute(&ptx_version, kPtxVersion, kernel);
-  return driver_version >= 12030 && ptx_version >= 90;
-}
+constexpr int kMostDynamicSharedBytes = 8;
 
 Variant variant_of(const Call& call) {
   const Index address_bits = Index(call.input) | Index(call.result) | Index(call.residual) |
@@ -75,8 +66,7 @@ const Module* Device::load(const Variant& variant, const void* image) {
                        kernel("clear_partials"),
                        kernel("update_running"),
                        kernel("add_groups"),
-                       kernel("peer_sum"),
-                       can_overlap(driver_, kernel("forward"))};
+                       kernel("peer_sum")};
   for (const Handle passes : {kernels.forward.passes, kernels.backward.passes})
     driver_.set_function_attribute(passes, kMostDynamicSharedBytes,
                                    int(properties_.shared_bytes_per_block));
@@ -101,17 +91,11 @@ void Device::run(Call call, const Work& work, const Module& module, double* scra
   Grid grid = plan.grid;
   grid.partials = reinterpret_cast<Sums*>(scratch);
   if (work.scratch_size > 2 * plan.partials) call.message = scratch + 2 * plan.partials;
-  const auto launch = [&](Handle kernel, Index blocks, Index shared_bytes, int stages,
-                          bool overlaps = false) {
+  const auto launch = [&](Handle kernel, Index blocks, Index shared_bytes, int stages) {
     Call part = call;
     part.stages = stages;
     void* arguments[] = {&part, &grid};
     if (blocks == 0) return;
-    if (overlaps) {
-      const Launch config{
-          {unsigned(blocks), 1, 1}, {kThreads, 1, 1}, unsigned(shared_bytes), stream, &kOverlap, 1};
-      return driver_.launch_with_attributes(&config, kernel, arguments, nullptr);
-    }
     driver_.launch(kernel, unsigned(blocks), 1, 1, kThreads, 1, 1, unsigned(shared_bytes), stream,
                    arguments, nullptr);
   };
@@ -119,8 +103,7 @@ void Device::run(Call call, const Work& work, const Module& module, double* scra
   const Module::Direction& kernels = work.backward ? module.backward : module.forward;
   if (plan.is_whole) {
     launch(module.clear_partials, ceil_div(plan.partials, kThreads), 0, kBoth);
-    launch(kernels.passes, plan.blocks(), plan.shared_bytes, kBoth,
-           plan.partials && module.can_overlap);
+    launch(kernels.passes, plan.blocks(), plan.shared_bytes, kBoth);
   } else {
     if (call.stages & kReduce) launch(kernels.passes, plan.blocks(), plan.shared_bytes, kReduce);
     if (call.stages & kReduce && plan.partials)

@@ -20,7 +20,6 @@ struct Module {
     Handle passes, add_partials;
   } forward, backward;
   Handle clear_partials, update_running, add_groups, peer_sum;
-  bool can_overlap;  // The passes may start while clear_partials runs.
 };
 
 class Device {

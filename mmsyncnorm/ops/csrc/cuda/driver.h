@@ -14,20 +14,15 @@ struct MemoryTicket {
   char bytes[64];
 };
 
-// The driver's CUlaunchAttribute and CUlaunchConfig.
-struct LaunchAttribute {
-  int id;
-  alignas(8) int value[16];
-};
-struct Launch {
-  unsigned blocks[3], threads[3], shared_bytes;
-  Handle stream;
-  const LaunchAttribute* attributes;
-  unsigned attribute_count;
-};
-
 class Driver {
   void* library_;
+
+  template <class Signature>
+  Signature* find(const char* name) const {
+    void* symbol = dlsym(library_, name);
+    if (!symbol) throw std::runtime_error(std::string("The CUDA driver lacks ") + name);
+    return reinterpret_cast<Signature*>(symbol);
+  }
 
   static void* open(const char* path) {
     void* library = dlopen(path, RTLD_NOW);
@@ -45,14 +40,11 @@ class Driver {
 
    public:
     Function(const Driver* driver, const char* name)
-        : driver_(*driver),
-          name_(name),
-          function_(reinterpret_cast<int (*)(Arguments...)>(dlsym(driver->library_, name))) {}
+        : driver_(*driver), name_(name), function_(driver->find<int(Arguments...)>(name)) {}
 
     int unchecked(Arguments... arguments) const { return function_(arguments...); }
 
     void operator()(Arguments... arguments) const {
-      if (!function_) throw std::runtime_error(std::string("The CUDA driver lacks ") + name_);
       const int status = function_(arguments...);
       if (status == 0) return;
       const char* text = nullptr;
@@ -68,7 +60,6 @@ class Driver {
 
   Function<int, const char**> error_string{this, "cuGetErrorString"};
   Function<unsigned> init{this, "cuInit"};
-  Function<int*> get_version{this, "cuDriverGetVersion"};
   Function<int*, int> get_device{this, "cuDeviceGet"};
   Function<int*, int, int> get_attribute{this, "cuDeviceGetAttribute"};
   Function<Handle*, int> retain_primary_context{this, "cuDevicePrimaryCtxRetain"};
@@ -78,7 +69,6 @@ class Driver {
   Function<int*> exchange_capture_mode{this, "cuThreadExchangeStreamCaptureMode"};
   Function<Handle*, const void*> load_module{this, "cuModuleLoadData"};
   Function<Handle*, Handle, const char*> get_function{this, "cuModuleGetFunction"};
-  Function<int*, int, Handle> get_function_attribute{this, "cuFuncGetAttribute"};
   Function<Handle, int, int> set_function_attribute{this, "cuFuncSetAttribute"};
   Function<void*, unsigned, size_t, Handle> fill_words{this, "cuMemsetD32Async"};
   Function<void**, size_t> allocate{this, "cuMemAlloc_v2"};
@@ -90,7 +80,6 @@ class Driver {
   Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle,
            void**, void**>
       launch{this, "cuLaunchKernel"};
-  Function<const Launch*, Handle, void**, void**> launch_with_attributes{this, "cuLaunchKernelEx"};
 };
 
 // Autograd's threads may have no context, and the caller's may belong to another device.

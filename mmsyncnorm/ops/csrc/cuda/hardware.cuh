@@ -51,19 +51,6 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// From Hopper on, a launch may overlap the kernel before it. Otherwise these two do nothing.
-INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-INLINE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 INLINE Index nanoseconds() {
   Index time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

@@ -14,7 +14,6 @@ constexpr long long kPatience = 60000;
 constexpr long long kMissing = -1;
 
 INLINE void mark_missing(const Grid& grid) {
-  let_next_kernel_start();
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
   const double missing = __longlong_as_double(kMissing);
   if (at < Index(grid.tiles) * (grid.splits + 1) * grid.columns * kLanes)
@@ -119,7 +118,6 @@ INLINE bool pool(const Grid& grid, const Tile& tile, bool waits, Reduce reduce) 
     if (is_missing) {
       const Sums sums = reduce(split);
       if (grid.splits == 1) return team.hand_over(sums), true;
-      wait_for_previous_kernel();  // Which may be mark_missing.
       if (team.member == 0 && team.number < tile.stats) partials.publish(split, team.number, sums);
       if (!waits) return true;
       ended_on_own = attempt == 0;

@@ -41,7 +41,7 @@ DEVICES = ['cpu', pytest.param('cuda', marks=backends.needs_gpu)]
 def batch(layer, samples, side=9):
     """Channels are correlated, and samples have different means."""
     x = torch.randn(samples, 8, side, side).cumsum(1) + torch.arange(samples).view(-1, 1, 1, 1)
-    return x, torch.randn_like(copy.deepcopy(layer).float().eval()(x))
+    return x, torch.randn_like(copy.deepcopy(layer).cpu().float().eval()(x))
 
 
 def wide_step(layer, x, dy):

@@ -1,22 +1,25 @@
 """What differs between the supported versions of torch, and the private calls that we rely on."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 Function = TypeVar('Function', bound=Callable)
 
-# Dynamo knows these two by identity, so they must not be wrapped.
+# Dynamo knows it by identity, so it must not be wrapped.
 is_compiling: Callable[[], bool] = getattr(torch.compiler, 'is_compiling', None) or (
     torch._utils.is_compiling
 )
-is_exporting: Callable[[], bool] = getattr(torch.compiler, 'is_exporting', lambda: False)
 
 # data_ptr() makes a copy-on-write tensor copy itself, even to be read.
 read_address: Callable[[Tensor], int] = getattr(Tensor, 'const_data_ptr', Tensor.data_ptr)
-lazy_clone: Callable[[Tensor], Tensor] | None = getattr(torch, '_lazy_clone', None)
+# torch 2.3 has it too, but there a convolution copies such a tensor when it reads it.
+lazy_clone: Callable[[Tensor], Tensor] | None = (
+    torch._lazy_clone if torch.__version__ >= '2.4' else None
+)
 
 
 def _bump_each_version(tensors: list[Tensor]) -> None:
@@ -49,7 +52,55 @@ def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:
 def constant_when_compiling(function: Function) -> Function:
     """What ``torch.compiler.assume_constant_result`` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    # Up to torch 2.5 the result is stored as a global of this name, in place of the function.
+    function.__code__ = function.__code__.replace(co_name=f'result_of_{function.__name__}')
     return function
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep the compiler out of a function and all that it calls, when Python runs it.
+
+    A compiled training step would otherwise trace an eager backward, raw addresses and all.
+    ``torch.compiler.disable`` costs up to 5 µs a call, and on torch 2.2 refuses ``jit.trace``.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    if hasattr(frames, 'set_code_exec_strategy'):  # From torch 2.7.
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+
+    @wraps(function)
+    def shielded(*args: Any, **kwargs: Any) -> Any:
+        compiler = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(compiler)
+
+    frames.skip_code(shielded.__code__)  # type: ignore[attr-defined]
+    vars(shielded)['_torchdynamo_disable'] = True
+    return cast(Function, shielded)
+
+
+def running_translator() -> Any:
+    """Return what traces this thread's code, or None. It imports the compiler."""
+    from torch._dynamo.symbolic_convert import tls
+
+    return getattr(tls, 'current_tx', None)
+
+
+@constant_when_compiling
+def is_exporting() -> bool:
+    """Runs outside the trace: inside it, torch 2.7 to 2.11 say yes to ``torch.compile`` too."""
+    if getattr(running_translator(), 'export', False):  # torch 2.7 leaves out strict export.
+        return True
+    return hasattr(torch.compiler, 'is_exporting') and torch.compiler.is_exporting()
+
+
+@constant_when_compiling
+def is_under_torch_func() -> bool:
+    """Runs outside the trace, since torch 2.4 cannot follow it."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:

@@ -1,14 +1,24 @@
 """Comparing whole models."""
 
 import copy
-import inspect
 from unittest import mock
 
 import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 from truth import error
 
 from mmsyncnorm import convert, core, fuse
 from mmsyncnorm.ops.options import ACTIVATIONS
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, inner, reentrant):
+        super().__init__()
+        self.inner, self.reentrant = inner, reentrant
+
+    def forward(self, x):
+        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
 def fused_copy(model, recompute=True, norm='naiveSyncBN2d'):
@@ -50,9 +60,7 @@ def assert_same_training(ours, stock, x, compare_buffers=True):
 def onnx_output(model, x, path):
     import onnxruntime
 
-    options = (
-        {'dynamo': True} if 'dynamo' in inspect.signature(torch.onnx.export).parameters else {}
-    )
+    options = {'dynamo': True} if hasattr(torch.compiler, 'is_exporting') else {}
     torch.onnx.export(model, (x,), str(path), **options)
     session = onnxruntime.InferenceSession(path)
     return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])

@@ -128,7 +128,7 @@ def test_second_derivatives_from_the_output(training):
     assert torch.autograd.gradgradcheck(lambda x, *_: layer(x), inputs)
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, 'const_data_ptr'), reason='reads copy in this torch')
+@needs_copy_on_write
 @pytest.mark.parametrize('name', [backends.BEST_CPU, backends.GPU])
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
 def test_a_stack_holds_at_least_45_percent_less(name, arrange):

@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from benchmarks.resnet import Block
 from families import FAMILIES, SYNCHRONISED, make, one_of_each
-from models import assert_same_training, fused_copy
+from models import Checkpointed, assert_same_training, fused_copy
 from torch.utils.checkpoint import checkpoint
 from truth import channels_last, error, randomised
 
 from mmsyncnorm import SyncNDConv2d, functional
-from mmsyncnorm.core import library
 from mmsyncnorm.core.checks import make_options
 from mmsyncnorm.ops.native import NativePasses
 
-pytestmark = pytest.mark.skipif(not library.IS_AVAILABLE, reason='one graph needs torch 2.4')
+pytestmark = pytest.mark.skipif(torch.__version__ < '2.5', reason='one graph needs torch 2.5')
 WHITENING = ['whitening', 'deconv']
 ON_KERNELS = [name for name in FAMILIES if name not in WHITENING]
 
@@ -45,6 +44,12 @@ def test_each_family_in_one_graph(family, training):
     compare(make(family).train(training), inputs, backend='aot_eager')
 
 
+@pytest.mark.parametrize('family', FAMILIES)
+def test_the_graph_holds_our_operator_and_not_the_exporters_form(family):
+    (graph,) = torch._dynamo.explain(make(family))(torch.randn(3, 4, 7, 9)).graphs
+    assert 'torch.ops.mmsyncnorm.' in graph.code
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=backends.needs_gpu)])
 @pytest.mark.parametrize('families', [ON_KERNELS, WHITENING], ids=['kernels', 'whitening'])
@@ -53,12 +58,27 @@ def test_inductor_with_changing_shapes(families, device):
     real = NativePasses.gradients
     with mock.patch.object(NativePasses, 'gradients', autospec=True, side_effect=real) as spy:
         compare(one_of_each(families).to(device), inputs, dynamic=True)
-    assert spy.call_count == (4 * len(families) if families is ON_KERNELS else 0)
+    # A GPU's kernels also run on other shapes, in the check at their first use.
+    shapes = [call.args[0].shape for call in spy.call_args_list]
+    for x in inputs:
+        assert shapes.count(x.shape) == (2 * len(families) if families is ON_KERNELS else 0)
 
 
 def test_every_family_with_changing_shapes():
     inputs = [torch.randn(shape) for shape in [(3, 4, 7, 9), (5, 4, 11, 8)]]
     compare(one_of_each(), inputs, backend='aot_eager', dynamic=True)
+
+
+@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
+def test_every_family_under_a_default_device(arrange):
+    with torch.device('cpu'):
+        compare(one_of_each(), [arrange(torch.randn(3, 4, 7, 9))], backend='aot_eager')
+
+
+def test_a_compiled_torch_func_gradient():
+    layer, x = make('naive').eval(), torch.randn(3, 4, 5, 5)
+    gradient = torch.func.grad(lambda x: layer(x).sin().sum())
+    assert error(torch.compile(gradient, backend='aot_eager')(x), gradient(x)) < 1e-5
 
 
 def test_freezing_needs_no_second_graph():
@@ -87,7 +107,7 @@ def test_the_functions():
     assert torch.equal(torch.stack(buffers), theirs) and not torch.equal(ours, theirs)
 
 
-class Checkpointed(torch.nn.Sequential):
+class PartlyCheckpointed(torch.nn.Sequential):
     def forward(self, x):
         return checkpoint(self[0], F.softplus(x), use_reentrant=False)
 
@@ -115,13 +135,24 @@ def test_two_ranks_with_different_shapes(ranks, families):
 
 def checkpointed_on_a_rank(rank):
     torch.compiler.reset()
-    model = Checkpointed(one_of_each(['in-place', 'whitening']))
+    model = PartlyCheckpointed(one_of_each(['in-place', 'whitening']))
     compare(model, [torch.randn(2 + rank, 4, 5, 5)], backend='aot_eager')
     return int(model[0][0].num_batches_tracked)
 
 
 def test_checkpointing_inside_a_graph(ranks):
     assert [checkpointed_on_a_rank(0), *ranks(2).run(checkpointed_on_a_rank)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize('reentrant', [True, False])
+def test_checkpointing_around_a_graph_moves_buffers_and_the_freezing_schedule_once(reentrant):
+    model = one_of_each(['naive', 'whitening'])
+    model.append(SyncNDConv2d(4, 2, 1, freeze=True, freeze_iter=1, n_iter=2))
+    eager, compiled = copy.deepcopy(model), torch.compile(model, backend='aot_eager')
+    ours = Checkpointed(compiled, reentrant)
+    for x in torch.randn(2, 3, 4, 7, 7):
+        assert_same_training(ours, eager, x.requires_grad_())
+    assert model[-1].counter == 2
 
 
 @pytest.mark.parametrize('name', ['normalize', 'sync_normalize'])

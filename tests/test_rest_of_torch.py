@@ -7,26 +7,22 @@ import backends
 import pytest
 import torch
 from families import FAMILIES, SYNCHRONISED, make, one_of_each
-from models import assert_same_training, flat, onnx_output
+from models import Checkpointed, assert_same_training, flat, onnx_output
 from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
 from truth import channels_last, error
 
-from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d
+from mmsyncnorm import (
+    FusedInstanceNorm2d,
+    InPlaceABN,
+    NaiveSyncBatchNorm1d,
+    NaiveSyncBatchNorm2d,
+    fuse,
+)
 
 X = torch.randn(3, 4, 6, 7, generator=torch.Generator().manual_seed(1))
 LAYOUTS = {'channels-first': X, 'channels-last': channels_last(X)}
-
-
-class Checkpointed(nn.Module):
-    def __init__(self, inner, reentrant):
-        super().__init__()
-        self.inner, self.reentrant = inner, reentrant
-
-    def forward(self, x):
-        return checkpoint(self.inner, x, use_reentrant=self.reentrant)
 
 
 def compare_checkpointed(rank, families, reentrant):
@@ -49,6 +45,43 @@ def test_offloading_saved_tensors():
         ours(x).sum().backward()
     model(x).sum().backward()
     assert error(*(flat(p.grad for p in each.parameters()) for each in (ours, model))) < 1e-5
+
+
+@pytest.mark.parametrize('dynamic', [False, True])
+def test_compiling_with_graph_breaks_allowed(dynamic):
+    """Unlike test_compile.py, this runs on every torch."""
+    torch._dynamo.reset()
+    model = one_of_each()
+    eager, compiled = (
+        copy.deepcopy(model),
+        torch.compile(model, backend='aot_eager', dynamic=dynamic),
+    )
+    for x in (X, X[1:, :, 1:]):
+        assert_same_training(compiled, eager, x.clone().requires_grad_())
+
+
+def step_with_a_compiled_backward(rank, families):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    block = nn.Sequential(NaiveSyncBatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    model, graphs = one_of_each(families).append(fuse(block)), []
+    eager = copy.deepcopy(model)
+
+    @torch.compile(backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+    def differentiate(loss):
+        loss.backward()
+
+    for _ in range(2):  # The second step takes the shorter way.
+        differentiate(model(X[rank:]).sin().sum())
+        eager(X[rank:]).sin().sum().backward()
+    assert not graphs
+    assert error(*(flat(p.grad for p in each.parameters()) for each in (model, eager))) < 1e-6
+
+
+def test_a_compiled_step_leaves_an_eager_backward_alone(ranks):
+    """mmengine compiles all of train_step, and past its limits the compiler leaves layers eager."""
+    step_with_a_compiled_backward(0, list(FAMILIES))
+    ranks(2).run(step_with_a_compiled_backward, list(SYNCHRONISED))
 
 
 @pytest.fixture

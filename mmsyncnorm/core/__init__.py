@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..compat import is_compiling, is_exporting
+from ..compat import is_compiling, is_exporting, is_under_torch_func
 from ..exchange.ranks import Peers, is_distributed
 from ..log import warn_once
 from ..ops import Options, State
@@ -12,6 +12,7 @@ from .checks import check_input, check_state
 from .inversion import Inversion
 
 
+@library.entry_point
 def normalize(
     x: Tensor,
     state: State,
@@ -41,17 +42,12 @@ def normalize(
     return function.apply(x, state[0], state[1], residual, job)
 
 
-_outside_the_graph = torch._disable_dynamo(normalize)
-
-
 def _compile(
     x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
 ) -> Tensor:
     check_input(x)
-    if not library.IS_AVAILABLE:
-        return _outside_the_graph(x, state, options, peers, residual)
     check_state(x, state, options)
-    wants_standard = is_exporting() or torch._C._are_functorch_transforms_active()
+    wants_standard = is_exporting() or is_under_torch_func()
     if wants_standard and (peers is None or not is_distributed()):
         return standard.normalize(x, state, options, residual)
     return library.normalize(x, state, options, peers, residual)

@@ -114,7 +114,7 @@ def check_device(name: str, tensor: Tensor, x: Tensor) -> None:
 
 
 def check_state(x: Tensor, state: State, options: Options) -> None:
-    for name, vector in zip(State._fields, state[:4]):
+    for name, vector in zip(State._fields[:4], state):
         if vector is None:
             continue
         if not isinstance(vector, Tensor) or vector.layout != torch.strided:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import direct_apply, lazy_clone
+from ..compat import direct_apply, lazy_clone, never_compiled
 from ..exchange.ranks import Link
 from ..ops import Options, Passes, Saved, State
 from ..ops.options import LEAKY_RELU, GradientTypes, maker
@@ -85,6 +85,7 @@ class Normalization(torch.autograd.Function):
         return y
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return differentiate(ctx, ctx.saved_tensors, dy)
 

@@ -39,7 +39,7 @@ def _keeps_input(reason: str) -> None:
 
 def is_possible(options: Options) -> bool:
     if lazy_clone is None:
-        _keeps_input('this version of torch has no copy-on-write tensors')
+        _keeps_input('that needs the copy-on-write tensors of torch 2.4 or later')
         return False
     if options.activation == NONE or (
         options.activation == LEAKY_RELU and 1e-6 <= options.activation_param <= 1

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import constant_when_compiling
+from ..compat import Function, constant_when_compiling, never_compiled, running_translator
 from ..exchange.ranks import Link, Peers, is_distributed, peers_of
 from ..ops import Options, Saved, State, passes_for
 from ..ops.options import table_rows
@@ -31,6 +31,11 @@ _BACKWARD = (
     '(Tensor dy, Tensor x, Tensor table, Tensor? output, Tensor? weight, Tensor? bias, '
     f'bool[] needs, SymInt group, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)'
 )
+
+
+def entry_point(function: Function) -> Function:
+    """Marks where a model calls us. A torch that lacks the operators breaks its graph there."""
+    return function if IS_AVAILABLE else never_compiled(function)
 
 
 def _link(weight: Tensor | None, group: int) -> Link | None:
@@ -128,9 +133,7 @@ def may_be_ordered() -> bool:
     """torch cannot keep an order inside the subgraph of a checkpoint."""
     if not is_distributed():
         return False
-    from torch._dynamo.symbolic_convert import tls
-
-    translator = getattr(tls, 'current_tx', None)
+    translator = running_translator()
     return translator is None or translator.output.is_root_tracer()
 
 
@@ -140,9 +143,10 @@ def normalize(
     operators = torch.ops.mmsyncnorm
     operator = operators.sync_normalize if peers and may_be_ordered() else operators.normalize
     group = -1 if peers is None else peers.group_key
-    y, _, *moved = operator(x, state.weight, state.bias, residual, *state[2:], group, *options)
+    weight, bias, *buffers = state
+    y, _, *moved = operator(x, weight, bias, residual, *buffers, group, *options)
     if options.batch_statistics:
-        for buffer, value in zip(state[2:], moved):
+        for buffer, value in zip(buffers, moved):
             if buffer is not None:
                 buffer.copy_(value)
     return y

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..compat import is_replaying, top_saved_tensors_hooks
+from ..compat import is_replaying, never_compiled, top_saved_tensors_hooks
 from ..log import warn_once
 from ..ops import Options, Passes
 
@@ -109,6 +109,7 @@ class Scope:
         return recipe.depth <= LONGEST_CHAIN
 
 
+@never_compiled
 def _unpack(packed: Any) -> Tensor:
     return packed.value()
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import never_compiled
 from ..exchange.ranks import Link, Peers
 from ..exchange.replicas import Seat, add_on_each_device
 from ..ops import Options, Passes, State
@@ -49,6 +50,7 @@ class JointNormalization(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, *all_dy: Tensor) -> tuple[Tensor | None, ...]:
         jobs: list[Job] = ctx.jobs
         tensors, needs, (_, options, _, link, *_) = ctx.saved_tensors, ctx.needs_input_grad, jobs[0]
@@ -79,7 +81,7 @@ def _run_together(
     for x, passes, options, state, inversion in offers:
         buffer = None if state.running_mean is None else state.running_mean.data_ptr()
         if not moves_buffers or buffer in moved:  # Replicas on one device may share their buffers.
-            state = State(*state[:2])
+            state = state.without_buffers()
         moved.add(buffer)
         job = Job(passes, options, state, link)
         jobs.append(job.with_inversion(inversion, x) if torch.is_grad_enabled() else job)

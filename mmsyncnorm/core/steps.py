@@ -28,7 +28,7 @@ def prepare(x: Tensor, options: Options) -> tuple[Tensor, Passes]:
 
 def once_per_step(state: State, options: Options) -> State:
     """Leave out the buffers when checkpointing repeats a forward that already moved them."""
-    return State(*state[:2]) if options.batch_statistics and is_replaying() else state
+    return state.without_buffers() if options.batch_statistics and is_replaying() else state
 
 
 def options_for(link: Link | None, options: Options) -> Options:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat import direct_apply, is_replaying
+from ..compat import direct_apply, is_replaying, never_compiled
 from ..exchange.ranks import Peers
 from ..ops import Options, State, known_passes
 from . import function, recompute, second_order, standard, steps
@@ -28,6 +28,7 @@ class PlainNormalization(torch.autograd.Function):
         return y
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         passes, options, state, link, _, _ = ctx.job
         tensors = x, table, _, _ = ctx.saved_tensors

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..compat import never_compiled
 from ..host_copy import host_reads_allowed
 from ..settings import switch
 from . import groups, peer_memory, shared_memory
@@ -198,5 +199,6 @@ class DifferentiableSum(torch.autograd.Function):
         return total[: message.numel()].clone()
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return DifferentiableSum.apply(gradient, *ctx.arguments), None, None, None

@@ -21,6 +21,7 @@ from ..core.checks import (
     make_options,
 )
 from ..core.inversion import Inversion
+from ..core.library import entry_point
 from ..exchange.groups import Group
 from ..exchange.ranks import Peers
 from ..ops import Options, State
@@ -78,7 +79,8 @@ class ActivatedNorm(_NormBase):
     def _check_input_dim(self, input: Tensor) -> None:
         if not isinstance(input, Tensor):
             check_input(input)
-        if input.dim() not in self.input_ranks:
+        # Not `in`, which the compiler of torch 2.4 gets wrong with dynamic shapes.
+        if not self.input_ranks[0] <= input.dim() <= self.input_ranks[-1]:
             ranks = ' or '.join(f'{rank}D' for rank in self.input_ranks)
             raise ValueError(
                 f'{type(self).__name__} expected {ranks} input (got {input.dim()}D input of shape '
@@ -94,6 +96,7 @@ class ActivatedNorm(_NormBase):
         running = self.running_mean, self.running_var
         return State(self.weight, self.bias, *running, self.num_batches_tracked)
 
+    @entry_point
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy):  # One opaque step, which no fx pass can fold as a plain norm.
             return input.tracer.create_proxy('call_method', 'forward', (self, input), {})
@@ -135,9 +138,9 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
         training = self.training
         state = self._state()
         if not training:
-            state = State(*state[:4])
+            state = state.without_counter()
         elif not self.track_running_stats:
-            state = State(*state[:2])
+            state = state.without_buffers()
         if state.weight is None:  # Otherwise the core compares with the weight.
             check_channels(x, self.num_features)
         batch_statistics = training or state.running_mean is None

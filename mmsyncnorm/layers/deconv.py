@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..compat import is_compiling, is_replaying
 from ..core.checks import check_input
+from ..core.library import entry_point
 from ..exchange.groups import Group
 from ..ops.passes import memory_format_of
 from ..whitening import working_type
+from ..whitening.library import is_first_pass
 from ..whitening.sampling import Sampling
 from .whitening import Whitening, is_in_a_graph, positive_int, without_autocast
 
@@ -114,7 +115,7 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
     def _statistics(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         if not self.training:
             return self._running(working_type(x))
-        call = self.counter + int(is_compiling() or not is_replaying())
+        call = self.counter + is_first_pass(self.counter)
         is_frozen = call % (10 * self.freeze_iter) > self.freeze_iter if self.freeze else None
         if is_in_a_graph(x):
             statistics = self._measure_in_a_graph(x, sampling, is_frozen)
@@ -137,6 +138,11 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         offset = (folded @ mean).view(self.out_channels, -1).sum(1)
         folded = folded.view(rows.shape).transpose(2, 3).reshape(weight.shape)
         return folded, -offset if bias is None else bias - offset
+
+    @entry_point
+    def forward(self, input: Tensor) -> Tensor:
+        # Were it inherited, the compiler of torch 2.4 and before would take it for a plain one.
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         check_input(input)
@@ -196,6 +202,7 @@ class SyncND(Whitening, nn.GroupNorm):
     def _scaled(self, matrix: Tensor) -> Tensor:
         return matrix if self.weight is None else matrix * self.weight.view(-1, self.block, 1)
 
+    @entry_point
     def forward(self, input: Tensor) -> Tensor:
         self._check(input, self.num_features)
         axes, blocks = input.dim() - 2, (self.num_groups, self.block)
@@ -210,10 +217,11 @@ class SyncND(Whitening, nn.GroupNorm):
                 mean, matrix = self._running(working_type(input))
             centred = (input - mean.view(per_channel)).to(input.dtype)
             matrix = self._scaled(matrix).to(input.dtype)
+            # Under a default device, torch.compile cannot trace unflatten as a method.
             if axes > 0 and memory_format_of(input) == torch.contiguous_format:
-                y = (matrix @ centred.flatten(2).unflatten(1, blocks)).view(input.shape)
+                y = (matrix @ torch.unflatten(centred.flatten(2), 1, blocks)).view(input.shape)
             else:
-                rows = centred.movedim(1, -1).unflatten(-1, blocks)
+                rows = torch.unflatten(centred.movedim(1, -1), -1, blocks)
                 y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2)
                 y = y.contiguous().movedim(-1, 1)  # vmap refuses channels-last by name.
             return y if self.bias is None else y + self.bias.to(input.dtype).view(per_channel)

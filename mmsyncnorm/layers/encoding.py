@@ -59,7 +59,7 @@ class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
             assert self.seat is not None and self.original is not None and residual is None
             state, options = self._arguments(x, activation, activation_param)
             if self.seat.number > 0 or not self.track_running_stats:
-                return State(*state[:2]), options
+                return state.without_buffers(), options
             (real,) = self.original
             buffers = real.running_mean, real.running_var, real.num_batches_tracked
             return State(*state[:2], *buffers), options

@@ -8,7 +8,6 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from .. import core
 from ..core.checks import make_options
-from ..ops import State
 from .base import ActivatedNorm
 
 
@@ -45,7 +44,7 @@ class FusedInstanceNorm(ActivatedNorm, _InstanceNorm):
             residual = None if residual is None else residual.unsqueeze(0)
             return self.normalize(x.unsqueeze(0), activation, activation_param, residual).squeeze(0)
         # As in torch, the counter stays at zero and no momentum means that the buffers stay too.
-        state = State(*self._state()[:4])
+        state = self._state().without_counter()
         if x.size(1) != self.num_features and state.weight is None and state.running_mean is None:
             warnings.warn(
                 f'The input has {x.size(1)} channels, which does not match num_features '

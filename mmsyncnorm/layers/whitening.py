@@ -10,7 +10,6 @@ from torch import Tensor
 from ..compat import is_compiling, is_exporting, is_replaying
 from ..core import standard
 from ..core.checks import check_channels, check_device, check_input, number
-from ..core.library import IS_AVAILABLE
 from ..exchange.groups import Group
 from ..exchange.ranks import DifferentiableSum, is_distributed
 from ..exchange.replicas import Replicated, add_on_each_device
@@ -35,9 +34,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager:
 
 
 def is_in_a_graph(x: Tensor) -> bool:
-    if is_compiling():
-        return IS_AVAILABLE  # An older torch breaks the graph at the autograd functions.
-    return standard.is_needed(x)
+    return is_compiling() or standard.is_needed(x)
 
 
 class Whitening(Synchronised, Replicated):
@@ -104,7 +101,7 @@ class Whitening(Synchronised, Replicated):
                 raise statistics.single_patch_error(x)
             total = statistics.moments(x, settings)[0]
             mean, matrix, _ = statistics.whiten(total, settings, differentiable=True)
-        is_usable = total[-1] > 1
+        is_usable = (total[-1] > 1) & library.is_first_pass(total)
         if is_frozen is not None:  # A branch would need a graph for each side.
             old_mean, old_matrix = self._running(settings.dtype)
             is_frozen = is_frozen.to(x.device)

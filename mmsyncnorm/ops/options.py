@@ -49,6 +49,13 @@ class State(NamedTuple):
     running_var: Tensor | None = None
     batches: Tensor | None = None
 
+    # By name, since slicing a named tuple crashes the compiler of torch 2.6 and 2.8.
+    def without_counter(self) -> 'State':
+        return State(self.weight, self.bias, self.running_mean, self.running_var)
+
+    def without_buffers(self) -> 'State':
+        return State(self.weight, self.bias)
+
 
 class Saved(NamedTuple):
     """What backward works from."""

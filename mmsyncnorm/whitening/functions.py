@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import never_compiled
 from ..core import second_order
 from . import statistics
 from .statistics import Settings
@@ -27,6 +28,7 @@ class Moments(torch.autograd.Function):
         return message
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (x, centre), settings = ctx.saved_tensors, ctx.settings
         with torch.autocast(x.device.type, enabled=False):
@@ -44,6 +46,7 @@ class Whiten(torch.autograd.Function):
         return mean, matrix
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad_mean: Tensor, grad_matrix: Tensor) -> tuple[Tensor, None]:
         (total, *saved), settings = ctx.saved_tensors, ctx.settings
         gradients = grad_mean, grad_matrix

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..compat import is_compiling, is_exporting, is_replaying
 from ..core import library
 from ..exchange.ranks import Peers, peers_of
 from . import statistics
@@ -85,9 +86,25 @@ def _define(name: str, is_ordered: bool) -> None:
     forward.register_autograd(differentiate, setup_context=_save)
 
 
+def _is_first_pass(like: Tensor) -> Tensor:
+    return like.new_full((), not is_replaying(), dtype=torch.bool)
+
+
 if library.IS_AVAILABLE:
+    library.define(
+        'is_first_pass', _is_first_pass, '(Tensor like) -> Tensor', _is_first_pass, False
+    )
     _define('whiten', is_ordered=False)
     _define('sync_whiten', is_ordered=True)
+
+
+def is_first_pass(like: Tensor) -> Tensor | bool:
+    """False while checkpointing repeats a forward. Compiled code asks again each time it runs."""
+    if not is_compiling():
+        return not is_replaying()
+    if is_exporting():
+        return True
+    return torch.ops.mmsyncnorm.is_first_pass(like.detach())
 
 
 def whiten(
@@ -96,4 +113,5 @@ def whiten(
     """Return the mean, the matrix and the summed message."""
     operators = torch.ops.mmsyncnorm
     operator = operators.sync_whiten if library.may_be_ordered() else operators.whiten
-    return operator(x, anchor, peers.group_key, *settings.sampling, *settings[1:])[:3]
+    sampling, *rest = settings
+    return operator(x, anchor, peers.group_key, *sampling, *rest)[:3]

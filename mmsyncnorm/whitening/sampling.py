@@ -42,7 +42,7 @@ class Sampling(NamedTuple):
         axes = len(self.kernel)
         if all(kernel == 1 for kernel in self.kernel):
             sampled = padded[tuple(slice(None, None, step) for step in (1, 1, *self.step))]
-            return sampled.transpose(0, 1).unflatten(0, (sampled.size(1), *self.kernel))
+            return torch.unflatten(sampled.transpose(0, 1), 0, (sampled.size(1), *self.kernel))
         for axis, span in enumerate(self.spans()):
             padded = padded.unfold(2 + axis, span, self.step[axis])[..., :: self.dilation[axis]]
         return padded.permute(1, *range(2 + axes, 2 + 2 * axes), 0, *range(2, 2 + axes))

@@ -58,7 +58,8 @@ def test_inductor_with_changing_shapes(families, device):
     real = NativePasses.gradients
     with mock.patch.object(NativePasses, 'gradients', autospec=True, side_effect=real) as spy:
         compare(one_of_each(families).to(device), inputs, dynamic=True)
-    # A GPU's kernels also run on other shapes, in the check at their first use.
+    if device == 'cpu':  # A GPU's kernels also run on other shapes, in their check at first use.
+        assert spy.call_count == (4 * len(families) if families is ON_KERNELS else 0)
     shapes = [call.args[0].shape for call in spy.call_args_list]
     for x in inputs:
         assert shapes.count(x.shape) == (2 * len(families) if families is ON_KERNELS else 0)

@@ -8,8 +8,12 @@ import emulation
 import pytest
 import torch
 
+from mmsyncnorm.compat import lazy_clone
 from mmsyncnorm.ops import _C, backends, piecewise
 
+needs_copy_on_write = pytest.mark.skipif(
+    lazy_clone is None, reason='no copy-on-write in this torch'
+)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
 GPU_DEFAULT = pytest.param('gpu-reference', marks=needs_gpu)

@@ -29,10 +29,6 @@ from mmsyncnorm import InPlaceABN, InPlaceABNSync, functional
 from mmsyncnorm.compat import lazy_clone
 from mmsyncnorm.core.inversion import Inversion
 
-needs_copy_on_write = pytest.mark.skipif(
-    lazy_clone is None, reason='no copy-on-write in this torch'
-)
-
 
 def saves_output(layer, x):
     y = layer(x.detach().requires_grad_())
@@ -69,7 +65,7 @@ def test_an_input_that_hardly_varies_is_kept(device):
     check_step(layer, (torch.randn(4, 16, 8, 8) * 1e-5).to(device, torch.bfloat16))
 
 
-@needs_copy_on_write
+@backends.needs_copy_on_write
 def test_the_weights_are_checked_at_every_step_and_the_log_says_so_once(caplog):
     layer, x = InPlaceABN(4), torch.randn(20, 4)
     assert saves_output(layer, x) and not caplog.text
@@ -128,7 +124,7 @@ def test_second_derivatives_from_the_output(training):
     assert torch.autograd.gradgradcheck(lambda x, *_: layer(x), inputs)
 
 
-@needs_copy_on_write
+@backends.needs_copy_on_write
 @pytest.mark.parametrize('name', [backends.BEST_CPU, backends.GPU])
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
 def test_a_stack_holds_at_least_45_percent_less(name, arrange):

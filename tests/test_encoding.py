@@ -27,7 +27,6 @@ from truth import (
 )
 
 from mmsyncnorm import EncodingSyncBatchNorm, functional
-from mmsyncnorm.compat import lazy_clone
 from mmsyncnorm.exchange import replicas
 
 
@@ -178,7 +177,7 @@ def test_the_functions_in_a_thread_pool(function, activation):
             assert_matches(results(layer, y, {'dx': x}, dy), expected, 1e-5)
 
 
-@pytest.mark.skipif(lazy_clone is None, reason='no copy-on-write in this torch')
+@backends.needs_copy_on_write
 def test_the_overwriting_function_holds_one_tensor():
     x = torch.randn(64, 4, 32, 32, requires_grad=True)
     arguments = None, None, None, None, extras(0)[0]

@@ -115,7 +115,7 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
 }
 
 // Works from the end in chunks: what the reduction read last is still in the cache.
-template <class M, class Op>
+template <class M, class Whole, class Op>
 void map_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
                  const Op op) {
   constexpr Index kChunkElements = 131072;
@@ -126,7 +126,7 @@ void map_columns(const Shape& shape, const Block& block, const Terms<float>* cha
   for (Index end = matrix.bundles(); end > 0; end -= chunk)
     for (Index i = greater(end - chunk, 0); i < end; ++i) {
       const Bundle bundle = matrix.bundle(i);
-      for_each_span(bundle.width, [&](Index first, auto span) {
+      for_each_span<Whole>(bundle.width, [&](Index first, auto span) {
         const SpanTerms mine = in_registers(terms[span_at(first)]);
         bundle.for_each_line(first, [&](Index at) { op(mine, at, matrix.ahead_of(first), span); });
       });

@@ -7,6 +7,7 @@
 namespace mmsyncnorm::cpu {
 
 constexpr Index kMaxColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.
+constexpr Index kLineBytes = 64;
 
 struct Range {
   Index first, size;
@@ -25,6 +26,7 @@ struct Block {
   Index group;
   Range channels, rows, positions;
   Streams streams;
+  bool bypasses_caches;  // With its map's output. Each of its rows must start a cache line.
 };
 
 using Reduce = void(const Call&, const Block&, const Terms<float>*, Sums*);

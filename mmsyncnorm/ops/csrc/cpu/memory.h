@@ -26,6 +26,8 @@ INLINE auto both(Make make) {
 
 // How many elements of a span lie inside the tensor. The others load as zero.
 struct WholeSpan {
+  static constexpr bool kCachesStores = true;
+
   template <class V>
   INLINE V load(const char* from, int /*first*/) const {
     V v;
@@ -38,8 +40,21 @@ struct WholeSpan {
   }
 };
 
+#if defined(__AVX512F__)
+// A whole span that starts a cache line, and is stored past the caches. A fence must follow.
+struct UncachedSpan : WholeSpan {
+  static constexpr bool kCachesStores = false;
+
+  template <class V>
+  INLINE void store(char* to, int /*first*/, V v) const {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(v));
+  }
+};
+#endif
+
 // A vector that starts at element `first` has its own share of `count`.
 struct PartOfSpan {
+  static constexpr bool kCachesStores = true;
   Index count;
 
 #if defined(__AVX512F__)
@@ -198,7 +213,7 @@ struct Memory {
 
   // Integer arithmetic, since the address may lie past the tensor.
   static INLINE void prefetch(const void* tensor, Index at) {
-    for (int byte = 0; byte < kSpan * size_of(kDtype); byte += 64)
+    for (int byte = 0; byte < kSpan * size_of(kDtype); byte += kLineBytes)
       __builtin_prefetch(reinterpret_cast<const void*>(Index(tensor) + at * size_of(kDtype) + byte),
                          0, 3);
   }

@@ -21,7 +21,13 @@ void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, S
 
 template <class M, class Op>
 void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
-  if (block.by_columns) return map_columns<M>(shape, block, terms, op);
+#if defined(__AVX512F__)
+  if (block.bypasses_caches) {
+    map_columns<M, UncachedSpan>(shape, block, terms, op);
+    return _mm_sfence();
+  }
+#endif
+  if (block.by_columns) return map_columns<M, WholeSpan>(shape, block, terms, op);
   map_planes<M>(shape, block, terms, op);
 }
 
@@ -92,7 +98,8 @@ struct Normalize {
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
-    M::prefetch(x, at + ahead), M::prefetch(y, at + ahead);
+    M::prefetch(x, at + ahead);
+    if (Span::kCachesStores) M::prefetch(y, at + ahead);
     const Pair<Floats> values = M::load(x, at, span);
     Pair<Floats> z = both([&](int h) { return rule.before_activation(terms[h], values[h]); });
     if (residual) {
@@ -180,7 +187,7 @@ struct GradInput {
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
-    M::prefetch(dx, at + ahead);
+    if (Span::kCachesStores) M::prefetch(dx, at + ahead);
     const Gradients gradients = load(terms, at, ahead, span);
     M::store(dx, at, span,
              both([&](int h) { return input_gradient(batch_statistics, terms[h], gradients[h]); }));

@@ -34,10 +34,24 @@ Streams best_streams([[maybe_unused]] const Kernels& kernels, Dtype dtype,
   return sharing(4, 2048);  // A Xeon with AVX-512.
 }
 
+// Writing past the caches saves reading each line first, but the next layer must then fetch it from
+// memory. Measured with that layer on a Xeon with 2 MiB of L2, so only such processors do it.
+bool should_bypass_caches([[maybe_unused]] const Call& call, [[maybe_unused]] Index threads) {
+#if defined(__x86_64__) && defined(__GLIBC__)
+  static const Index l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  const Index size = size_of(call.dtype);
+  const bool rows_start_lines = (Index(call.result) | call.shape.channels * size) % kLineBytes == 0;
+  return __builtin_cpu_is("intel") && l2_bytes >= 2 << 20 && call.shape.inner == 1 &&
+         rows_start_lines && call.shape.elements() * size / threads >= l2_bytes * 3 / 2;
+#else
+  return false;
+#endif
+}
+
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
 struct Tiling {
   Shape shape;
-  bool by_columns, splits_rows;
+  bool by_columns, splits_rows, bypasses_caches;
   int threads;
   Index tile_channels, tiles_per_group, tiles, splits;
   Streams streams;
@@ -46,6 +60,7 @@ struct Tiling {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = shape.count() > 0 && (shape.inner < 4 || (shape.inner < 128 && shape.rows >= 16));
     streams = best_streams(kernels, call.dtype, by_columns, shape.elements() / threads);
+    bypasses_caches = should_bypass_caches(call, threads);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
     const Index tile_elements = lesser(kElementsPerTile, shape.elements() / enough_tiles);
     const Index most_channels =
@@ -62,8 +77,9 @@ struct Tiling {
   Block block(Index tile, Index split) const {
     const Index first = tile % tiles_per_group * tile_channels;
     const Range channels{first, lesser(tile_channels, shape.channels - first)};
-    Block block{by_columns,      tile / tiles_per_group, channels,
-                {0, shape.rows}, {0, shape.inner},       streams};
+    const Index group = tile / tiles_per_group;
+    const Range rows{0, shape.rows}, positions{0, shape.inner};
+    Block block{by_columns, group, channels, rows, positions, streams, bypasses_caches};
     Range& side = splits_rows ? block.rows : block.positions;
     const Index begin = side.size * split / splits, end = side.size * (split + 1) / splits;
     side = {begin, end - begin};

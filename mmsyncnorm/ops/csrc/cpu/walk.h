@@ -27,10 +27,10 @@ INLINE Index start_of(const Shape& shape, const Block& block) {
 }
 
 // Calls visit(first element, span) for the spans of `length` adjacent elements.
-template <class Visit>
+template <class Whole = WholeSpan, class Visit>
 INLINE void for_each_span(Index length, Visit visit) {
   Index first = 0;
-  for (; first + kSpan <= length; first += kSpan) visit(first, WholeSpan{});
+  for (; first + kSpan <= length; first += kSpan) visit(first, Whole{});
   if (first < length) visit(first, PartOfSpan{length - first});
 }
 

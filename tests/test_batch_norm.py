@@ -229,7 +229,7 @@ def test_same_input_same_bits(every_backend):
 def test_any_number_of_threads(threads):
     with backends.on_threads(threads):
         # Threads share out channels, rows or positions, and a long lone plane is cut in pieces.
-        shapes = [(2, 64, 40, 40), (33, 90, 7, 7), (67, 3, 45, 45), (5, 5, 99, 101)]
+        shapes = [(2, 64, 40, 40), (53, 90, 7, 7), (67, 3, 45, 45), (5, 5, 99, 101)]
         for shape in [*shapes, (3, 1, 300, 170), (1, 3, 211, 199), (13, 1100, 3, 3)]:
             for arrange in (torch.clone, channels_last):
                 x = arrange(torch.randn(shape))
@@ -250,6 +250,7 @@ def test_the_streams_of_a_matrix_leave_out_no_row(name):
     [
         *((rows, 130, torch.float32) for rows in range(2100, 2108)),
         (300, 1100, torch.float32),
+        (300, 2100, torch.float32),
         (17_001, 250, torch.bfloat16),
     ],
 )

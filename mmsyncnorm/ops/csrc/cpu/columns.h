@@ -23,7 +23,7 @@ struct Matrix {
     start = start_of(shape, block);
     Index joined = 1;
     while (row_width == stride && (joined * row_width % kSpan || joined * row_width < 256) &&
-           2 * joined * row_width <= kMaxColumns && 8 * joined <= rows)
+           2 * joined * row_width <= kCachedColumns && 8 * joined <= rows)
       joined *= 2;
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;

@@ -6,7 +6,8 @@
 
 namespace mmsyncnorm::cpu {
 
-constexpr Index kMaxColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.
+constexpr Index kCachedColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.
+constexpr Index kMaxColumns = 2048;     // Up to here a channels-last row is still faster uncut.
 constexpr Index kLineBytes = 64;
 
 struct Range {

@@ -1,0 +1,152 @@
+// Cuts a call into blocks and spreads them over threads.
+#pragma once
+#include <unistd.h>
+
+#include <numeric>
+
+#include "kernels.h"
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+// Below this, waking a thread costs more than it saves.
+constexpr Index kElementsPerThread = 16384;
+constexpr Index kElementsPerTile = 32768;  // Small planes share a tile, to spread its overhead.
+constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matters little.
+constexpr Index kChannelsPerUnit = 32;     // Whole cache lines of a channels-last row.
+
+// Each choice was measured on the processor that it names.
+Streams best_streams(const Call& call, [[maybe_unused]] const Kernels& kernels,
+                     [[maybe_unused]] bool by_columns, [[maybe_unused]] Index threads) {
+  const Index size = size_of(call.dtype);
+  const auto sharing = [&](Index count, Index look_ahead_bytes) {
+    return Streams{count, look_ahead_bytes / count / size};
+  };
+#ifdef __x86_64__
+  if (&kernels == &kAvx512 && __builtin_cpu_is("amd")) {  // Zen 5 wants few that look far.
+    if (!by_columns) return sharing(2, 4096);
+    if (call.shape.inner > 1) return sharing(4, 2048);  // Zen 4.
+    // Streams share the work on a column's terms, which pays where arithmetic is the limit: within
+    // the L2 cache for float32, and within the L3 for half precision.
+    const Index cached_bytes = call.dtype == Dtype::float32 ? 1 << 20 : 8 << 20;
+    return sharing(call.shape.elements() / threads * size <= cached_bytes ? 4 : 1, 4096);
+  }
+  if (&kernels == &kAvx2 && by_columns) return sharing(4, 1024);  // Zen 3.
+#endif
+  return sharing(4, 2048);  // A Xeon with AVX-512.
+}
+
+// Writing past the caches saves reading each line first, but the next layer must then fetch it from
+// memory. Measured with that layer on a Xeon with 2 MiB of L2, so only such processors do it.
+bool should_bypass_caches([[maybe_unused]] const Call& call, [[maybe_unused]] Index threads) {
+#if defined(__x86_64__) && defined(__GLIBC__)
+  static const Index l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  const Index size = size_of(call.dtype);
+  const bool rows_start_lines = (Index(call.result) | call.shape.channels * size) % kLineBytes == 0;
+  return __builtin_cpu_is("intel") && l2_bytes >= 2 << 20 && call.shape.inner == 1 &&
+         rows_start_lines && call.shape.elements() * size / threads >= l2_bytes * 3 / 2;
+#else
+  return false;
+#endif
+}
+
+// Columns take time to set up for each position of a channel, and planes for each of its rows.
+// Measured, the two break even at about the same place in every instruction set.
+bool is_faster_by_columns(const Shape& shape) {
+  return shape.count() > 0 && shape.inner <= lesser(shape.rows + 3, kCachedColumns / 2);
+}
+
+// A tile is all the data of some adjacent channels. It is split only to feed idle threads.
+struct Tiling {
+  Shape shape;
+  bool by_columns, splits_rows, bypasses_caches;
+  int threads;
+  Index unit, units;  // Tiles are as even as whole units of channels allow.
+  Index tiles_per_group, tiles, splits;
+  Streams streams;
+
+  Tiling(const Call& call, const Kernels& kernels, int max_threads) : shape(call.shape) {
+    threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
+    by_columns = is_faster_by_columns(shape);
+    streams = best_streams(call, kernels, by_columns, threads);
+    bypasses_caches = should_bypass_caches(call, threads);
+    unit = shape.inner == 1 ? kChannelsPerUnit : 1;
+    units = ceil_div(shape.channels, unit);
+    const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
+    tiles_per_group = by_columns ? tiles_of_columns(enough_tiles) : tiles_of_planes(enough_tiles);
+    tiles = shape.groups * tiles_per_group;
+    // Of uneven tiles, every thread takes a part of each.
+    const Index teams = are_even(tiles_per_group) ? std::gcd(tiles, Index(threads)) : 1;
+    splits = tiles >= enough_tiles ? 1 : threads / teams;
+    splits_rows = by_columns || shape.rows % splits == 0 || shape.rows >= kTilesPerThread * splits;
+    splits = greater(1, lesser(splits, splits_rows ? shape.rows : shape.inner));
+  }
+
+  bool are_even(Index count) const {
+    if (count <= 1) return true;
+    const Index widest = ceil_div(units, count) * unit;
+    return count <= units && widest * count <= shape.channels + shape.channels / kTilesPerThread;
+  }
+
+  Index tiles_of_at_most(Index channels) const {
+    return ceil_div(units, greater(channels / unit, 1));
+  }
+
+  Index tiles_of_planes(Index enough_tiles) const {
+    const Index elements = lesser(kElementsPerTile, shape.elements() / enough_tiles);
+    return tiles_of_at_most(lesser(kMaxColumns, elements / greater(shape.count(), 1)));
+  }
+
+  // Narrow blocks read memory badly, and short ones repeat the work on each column's terms. So
+  // threads divide the columns as far as that leaves blocks even, and wider than they are long.
+  Index tiles_of_columns(Index enough_tiles) const {
+    constexpr Index kLeastWholeRows = 256;  // Fewer do not repay terms that leave the L1 cache.
+    const bool keeps_rows_whole =
+        shape.inner == 1 && shape.channels <= kMaxColumns && shape.rows >= kLeastWholeRows;
+    const Index fewest = keeps_rows_whole ? 1 : tiles_of_at_most(kCachedColumns / shape.inner);
+    if (shape.groups * fewest >= enough_tiles) return fewest;
+    const Index sharing = threads / std::gcd(shape.groups, Index(threads));
+    for (Index across = sharing; across > 1; --across) {
+      if (sharing % across) continue;
+      const Index count = ceil_div(fewest, across) * across, rows = shape.rows * across / sharing;
+      if (are_even(count) && shape.channels * shape.inner >= count * rows) return count;
+    }
+    return fewest;
+  }
+
+  static Range share(Index size, Index part, Index parts) {
+    const Index begin = size * part / parts;
+    return {begin, size * (part + 1) / parts - begin};
+  }
+
+  Index blocks() const { return tiles * splits; }
+
+  Block block(Index index) const {
+    const Index tile = index % tiles, split = index / tiles;
+    const Range mine = share(units, tile % tiles_per_group, tiles_per_group);
+    const Index first = mine.first * unit, group = tile / tiles_per_group;
+    const Range channels{first, lesser(mine.size * unit, shape.channels - first)};
+    const Range rows{0, shape.rows}, positions{0, shape.inner};
+    Block block{by_columns, group, channels, rows, positions, streams, bypasses_caches};
+    Range& side = splits_rows ? block.rows : block.positions;
+    side = share(side.size, split, splits);
+    return block;
+  }
+
+  Index first_stat(const Block& block) const {
+    return block.group * shape.channels + block.channels.first;
+  }
+
+  template <class Body>
+  void in_parallel(Index count, Body body) const {
+    if (threads == 1) {
+      for (Index i = 0; i < count; ++i) body(i);
+      return;
+    }
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (Index i = 0; i < count; ++i) body(i);
+  }
+};
+
+}  // namespace
+}  // namespace mmsyncnorm::cpu

@@ -1,0 +1,27 @@
+// Reads a shape and a thread count from each line, and prints their blocks as a line of JSON.
+#include <iostream>
+
+#include "cpu/tiling.h"
+
+namespace mmsyncnorm::cpu {
+const Kernels kBaseline{}, kAvx2{}, kAvx512{};
+}
+
+int main() {
+  using namespace mmsyncnorm;
+  Call call{};
+  Shape& shape = call.shape;
+  for (int threads;
+       std::cin >> shape.groups >> shape.rows >> shape.channels >> shape.inner >> threads;) {
+    const cpu::Tiling tiling(call, cpu::kBaseline, threads);
+    std::cout << '[' << tiling.threads << ',' << tiling.by_columns;
+    for (Index i = 0; i < tiling.blocks(); ++i) {
+      const cpu::Block block = tiling.block(i);
+      std::cout << ",[" << block.group;
+      for (const cpu::Range& range : {block.rows, block.channels, block.positions})
+        std::cout << ',' << range.first << ',' << range.size;
+      std::cout << ']';
+    }
+    std::cout << "]\n";
+  }
+}

@@ -21,6 +21,7 @@ from mmsyncnorm.ops.backends import backend_for
 
 SUITES = {
     'batch': layers.batch,
+    'other': layers.other,
     'instance': layers.instance,
     'inplace': layers.inplace,
     'stack': models.stacks,

@@ -35,6 +35,12 @@ INSTANCE_SHAPES: list[Shape] = [
     (2, 128, 32, 32, 32),
     (2, 320, 8, 8, 8),
 ]
+# Outside the targets: channels that are no power of two, the regions of a detector's heads, small
+# planes in a middling batch, and pyramid pooling. They are small enough for a CPU as they are.
+OTHER_SHAPES: list[Shape] = [
+    (8, 1280, 7, 7), (2, 1536, 25, 42), (2, 18, 128, 256), (128, 256, 7, 7), (256, 256, 14, 14),
+    (16, 512, 7, 7), (16, 512, 10, 10), (8, 512, 3, 3), (2, 512, 2, 2),
+]  # fmt: skip
 LAYOUTS = ('channels-first', 'channels-last')
 
 
@@ -100,12 +106,15 @@ class TorchSyncBatchNorm(nn.BatchNorm2d):
         return SyncBatchNorm.apply(input, *state, self.eps, self.momentum, *group)
 
 
-def batch_case(variant: tuple, settings: Settings, compiled: bool) -> list[Row]:
-    channels = variant[0][1]
-    with_relu: dict[str, nn.Module] = {
+def with_relu(channels: int) -> dict[str, nn.Module]:
+    return {
         'ours': mmsyncnorm.NaiveSyncBatchNorm2d(channels, activation='relu'),
         'torch': nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(inplace=True)),
     }
+
+
+def batch_case(variant: tuple, settings: Settings, compiled: bool) -> list[Row]:
+    channels = variant[0][1]
     alone: dict[str, nn.Module] = {
         'ours': mmsyncnorm.NaiveSyncBatchNorm2d(channels),
         'torch': nn.BatchNorm2d(channels),
@@ -113,7 +122,7 @@ def batch_case(variant: tuple, settings: Settings, compiled: bool) -> list[Row]:
     if settings.on_gpu:
         alone['SyncBatchNorm'] = TorchSyncBatchNorm(channels)
     return [
-        compare('batch norm + ReLU', with_relu, variant, settings, compiled),
+        compare('batch norm + ReLU', with_relu(channels), variant, settings, compiled),
         compare('batch norm alone', alone, variant, settings, compiled and not settings.on_gpu),
     ]
 
@@ -122,6 +131,15 @@ def batch(settings: Settings) -> Iterator[Case]:
     for index, variant in enumerate(variants(BATCH_SHAPES, settings)):
         compiled = settings.compile_every > 0 and index % settings.compile_every == 0
         yield partial(batch_case, variant, settings, compiled)
+
+
+def other_case(variant: tuple, settings: Settings) -> list[Row]:
+    return [compare('norm + ReLU, other shapes', with_relu(variant[0][1]), variant, settings)]
+
+
+def other(settings: Settings) -> Iterator[Case]:
+    for layout, shape in itertools.product(LAYOUTS, OTHER_SHAPES[: settings.quick or None]):
+        yield partial(other_case, (shape, torch.float32, layout), settings)
 
 
 def instance_case(variant: tuple, settings: Settings) -> list[Row]:
@@ -160,10 +178,7 @@ def host(settings: Settings) -> Iterator[Case]:
     def case() -> list[Row]:
         variant = (2, 8, 4, 4), torch.float32, LAYOUTS[0]
         inputs = [(draw(*variant, settings).requires_grad_(), draw(*variant, settings))]
-        models = {
-            'ours': mmsyncnorm.NaiveSyncBatchNorm2d(8, activation='relu'),
-            'torch': nn.Sequential(nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
-        }
+        models = with_relu(8)
         steps: dict[str, Step] = {
             name: training_step(model.to(settings.device), inputs) for name, model in models.items()
         }

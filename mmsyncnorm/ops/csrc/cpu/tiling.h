@@ -53,7 +53,8 @@ bool should_bypass_caches([[maybe_unused]] const Call& call, [[maybe_unused]] In
 // Columns take time to set up for each position of a channel, and planes for each of its rows.
 // Measured, the two break even at about the same place in every instruction set.
 bool is_faster_by_columns(const Shape& shape) {
-  return shape.count() > 0 && shape.inner <= lesser(shape.rows + 3, kCachedColumns / 2);
+  const Index break_even = greater(shape.rows + 1, 3);
+  return shape.count() > 0 && shape.inner <= lesser(break_even, kCachedColumns / 2);
 }
 
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.

@@ -15,6 +15,7 @@ struct Matrix {
   Index part;        // The lines of each stream.
   Index inner, channels;
   Streams streams;
+  Index ahead, turn;  // From column `turn` on, looking ahead passes the end of one more line.
 
   INLINE Matrix(const Shape& shape, const Block& block)
       : inner(shape.inner), channels(block.channels.size), streams(block.streams) {
@@ -30,6 +31,8 @@ struct Matrix {
     // Streams that are a multiple of 4 KiB apart share L1 sets, and evict each other's lines.
     part = lines / streams.count;
     if (part >= 8 && part % 2 == 0) --part;
+    const Index rest = streams.look_ahead % width;
+    ahead = streams.look_ahead / width * stride + rest, turn = width - rest;
   }
 
   // After the streams, each line that they leave is a bundle of its own. The short one is last.
@@ -40,10 +43,8 @@ struct Matrix {
     return {start + line * stride, stride, 1, line < lines ? width : last_width};
   }
 
-  // Near the end of a line, what comes next is in the following one.
-  INLINE Index ahead_of(Index column) const {
-    return streams.look_ahead + (column + streams.look_ahead < width ? 0 : stride - width);
-  }
+  // How far off in memory its stream will be a little later, past the columns of other blocks.
+  INLINE Index ahead_of(Index column) const { return ahead + (column < turn ? 0 : stride - width); }
 
   template <class Visit>
   INLINE void for_each_column(Visit visit) const {

@@ -101,7 +101,7 @@ struct Tiling {
   // Narrow blocks read memory badly, and short ones repeat the work on each column's terms. So
   // threads divide the columns as far as that leaves blocks even, and wider than they are long.
   Index tiles_of_columns(Index enough_tiles) const {
-    constexpr Index kLeastWholeRows = 256;  // Fewer do not repay terms that leave the L1 cache.
+    constexpr Index kLeastWholeRows = 1024;  // Fewer do not repay terms that leave the L1 cache.
     const bool keeps_rows_whole =
         shape.inner == 1 && shape.channels <= kMaxColumns && shape.rows >= kLeastWholeRows;
     const Index fewest = keeps_rows_whole ? 1 : tiles_of_at_most(kCachedColumns / shape.inner);

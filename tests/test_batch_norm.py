@@ -17,7 +17,6 @@ from truth import (
     channels_last,
     check_step,
     error,
-    joined,
     randomised,
     snapshot,
     step,
@@ -259,20 +258,6 @@ def test_columns_past_the_cache(rows, channels, dtype):
     x = torch.randn(rows, channels).to(dtype)
     with backends.on_threads(1), backends.use(backends.BEST_CPU):
         check_step(layer_for(x, activation='relu'), x)
-
-
-@pytest.mark.parametrize('dtype', KERNEL_TYPES)
-@pytest.mark.parametrize('row_bytes', [64, 192, 200, 4096 + 64])  # 200 is no whole cache lines.
-@pytest.mark.parametrize('threads', [1, 2])
-def test_an_output_past_the_cache_has_the_bits_of_its_pieces(dtype, row_bytes, threads):
-    """Some processors store it past their caches, from 3 MiB a thread."""
-    shape = threads * 3 * 2**20 // row_bytes + 3, row_bytes // dtype.itemsize
-    x, dy = torch.randn(shape).to(dtype), torch.randn(shape).to(dtype)
-    layer = layer_for(x, activation='leaky_relu').eval()
-    with backends.on_threads(threads), backends.use(backends.BEST_CPU):
-        whole = step(layer, x, dy)
-        pieces = joined([step(layer, *piece) for piece in zip(x.chunk(8), dy.chunk(8))])
-    assert torch.equal(whole['y'], pieces['y']) and torch.equal(whole['dx'], pieces['dx'])
 
 
 def test_buffer_versions_move_in_training_only(device):

@@ -1,4 +1,4 @@
-"""How the CPU kernels cut a tensor into blocks, and share those among threads."""
+"""How the CPU kernels cut a tensor into blocks, share those among threads and store them."""
 
 import json
 import math
@@ -10,13 +10,16 @@ from typing import NamedTuple
 import backends
 import pytest
 import torch
-from truth import channels_last, check_step, randomised
+from truth import KERNEL_TYPES, channels_last, check_step, joined, randomised, step
 
 import mmsyncnorm
 from mmsyncnorm.ops import nvrtc
 
 THREADS = [1, 2, 3, 4, 6, 7, 16, 48]
 CHANNELS = [1, 3, 18, 64, 255, 257, 512, 720, 1025, 1280, 1536, 2048, 2049, 2304, 4100]
+MIB = 2**20
+# A family's number in cpu/processor.h, and its L2 cache.
+OTHER, SKYLAKE, XEON, ZEN4, ZEN5 = (0, 2 * MIB), (1, MIB), (1, 2 * MIB), (2, MIB), (3, MIB)
 
 
 class Block(NamedTuple):
@@ -37,6 +40,7 @@ class Tiling(NamedTuple):
     shape: tuple  # Groups, rows, channels and positions.
     threads: int
     by_columns: bool
+    bypasses_caches: bool
     blocks: list
 
 
@@ -48,12 +52,13 @@ def tilings(tmp_path_factory):
         ['g++', '-std=c++17', f'-I{nvrtc.SOURCE_DIR}', source, '-o', program], check=True
     )
 
-    def of(cases):
+    def of(cases, processor=OTHER, output_address=0):
         text = '\n'.join(' '.join(map(str, (*shape, threads))) for shape, threads in cases)
-        lines = subprocess.check_output(program, input=text, text=True).splitlines()
+        command = [program, *map(str, (*processor, output_address))]
+        lines = subprocess.check_output(command, input=text, text=True).splitlines()
         return [
-            Tiling(shape, threads, by_columns, [Block(*block) for block in blocks])
-            for (shape, _), (threads, by_columns, *blocks) in zip(
+            Tiling(shape, threads, by_columns, bypasses, [Block(*block) for block in blocks])
+            for (shape, _), (threads, by_columns, bypasses, *blocks) in zip(
                 cases, map(json.loads, lines), strict=True
             )
         ]
@@ -74,7 +79,7 @@ def random_tilings(tilings):
 
 
 def test_blocks_hold_each_element_once(random_tilings):
-    for shape, _, _, blocks in random_tilings[:300]:
+    for shape, *_, blocks in random_tilings[:300]:
         visits = torch.zeros(shape, dtype=torch.uint8)
         for block in blocks:
             part = visits[block.group].narrow(0, block.first_row, block.rows)
@@ -85,7 +90,7 @@ def test_blocks_hold_each_element_once(random_tilings):
 
 def test_blocks_fit_the_kernels(random_tilings):
     """Their arrays hold 2,048 columns, and a store past the caches must start a line."""
-    for shape, _, by_columns, blocks in random_tilings:
+    for shape, _, by_columns, _, blocks in random_tilings:
         for block in blocks:
             assert 0 < block.channels * (shape[3] if by_columns else 1) <= 2048, shape
             assert shape[3] > 1 or block.first_channel % 32 == 0, shape
@@ -93,7 +98,7 @@ def test_blocks_fit_the_kernels(random_tilings):
 
 def test_no_thread_has_much_more_than_its_share(tilings, random_tilings):
     few_channels = [((1, 5053, 3, 400), 4), ((1, 526, 9, 512), 8), ((1, 392, 1280, 1), 2)]
-    for shape, threads, _, blocks in [*tilings(few_channels), *random_tilings]:
+    for shape, threads, *_, blocks in [*tilings(few_channels), *random_tilings]:
         shares = torch.tensor([block.elements for block in blocks]).tensor_split(threads)
         busiest = max(share.sum() for share in shares)
         assert busiest <= 1.25 * math.prod(shape) / threads, (shape, threads)
@@ -101,13 +106,13 @@ def test_no_thread_has_much_more_than_its_share(tilings, random_tilings):
 
 def test_an_empty_tensor_still_has_a_block_for_each_statistic(tilings):
     shapes = [(0, 4, 5, 9), (2, 0, 5, 9), (2, 4, 0, 9), (2, 4, 0, 1), (2, 4, 5, 0)]
-    for shape, _, _, blocks in tilings([(shape, 4) for shape in shapes]):
+    for shape, *_, blocks in tilings([(shape, 4) for shape in shapes]):
         assert sum(block.channels for block in blocks) == shape[0] * shape[2], shape
 
 
 def test_many_threads_do_not_repeat_the_work_on_short_columns(tilings):
     shapes = (1, 128, 256, 49), (1, 64, 512, 49), (1, 64, 2048, 49), (1, 64, 8192, 1)
-    for shape, _, by_columns, blocks in tilings([(s, t) for s in shapes for t in (2, 3, 16)]):
+    for shape, _, by_columns, _, blocks in tilings([(s, t) for s in shapes for t in (2, 3, 16)]):
         assert by_columns and {block.rows for block in blocks} == {shape[1]}, shape
 
 
@@ -125,3 +130,52 @@ def test_results_on_both_sides_of_each_limit(name, threads):
             for dtype in (torch.float32, torch.bfloat16):
                 layer = family(x.size(1), affine=True, activation='relu')
                 check_step(randomised(layer), x.to(dtype))
+
+
+@pytest.mark.parametrize(
+    ('shape', 'threads', 'processors'),
+    [
+        ((1, 12_287, 64, 1), 1, []),
+        ((1, 12_288, 64, 1), 1, [XEON]),  # 3 MiB
+        ((1, 12_288, 64, 1), 2, []),
+        ((1, 32_767, 64, 1), 1, [XEON]),
+        ((1, 32_768, 64, 1), 2, [XEON, ZEN5]),  # 8 MiB
+        ((1, 32_768, 64, 1), 3, []),
+        ((1, 65_536, 50, 1), 1, []),  # Its rows are no whole lines.
+        ((1, 2, 64, 16_385), 2, [ZEN5]),
+        ((1, 8, 1024, 512), 1, [ZEN5]),
+        ((1, 8, 1024, 511), 1, []),
+        ((1, 512, 16, 512), 1, []),  # By columns, whose blocks start anywhere in a line.
+    ],
+)
+def test_which_outputs_are_stored_past_the_caches(tilings, shape, threads, processors):
+    for processor in OTHER, SKYLAKE, XEON, ZEN4, ZEN5:
+        (aligned,), (shifted,) = (tilings([(shape, threads)], processor, at) for at in (64, 96))
+        assert aligned.bypasses_caches == (processor in processors), processor
+        assert not shifted.bypasses_caches, processor
+
+
+@pytest.mark.parametrize('dtype', KERNEL_TYPES)
+@pytest.mark.parametrize('sample', [(32,), (96,), (100,), (2080,), (3, 1024), (5, 1025), (1, 9001)])
+@pytest.mark.parametrize('threads', [1, 2])
+def test_an_output_past_the_caches_has_the_bits_of_its_pieces(dtype, sample, threads):
+    """The planes of odd sizes start at every place in a line."""
+    rows = 8 * MIB // dtype.itemsize // math.prod(sample) + 3
+    x, dy = torch.randn(2, rows, *sample).to(dtype)
+    layer = randomised(mmsyncnorm.NaiveSyncBatchNorm1d(sample[0], activation='leaky_relu')).eval()
+    with backends.on_threads(threads), backends.use(backends.BEST_CPU):
+        whole = step(layer, x, dy)
+        pieces = joined([step(layer, *piece) for piece in zip(x.chunk(8), dy.chunk(8))])
+    assert torch.equal(whole['y'], pieces['y']) and torch.equal(whole['dx'], pieces['dx'])
+
+
+@pytest.mark.parametrize('shape', [(3, 9, 281, 281), (1, 3, 837, 837), (2, 16, 257, 257)])
+@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
+def test_training_past_the_caches(shape, arrange):
+    """The second shape has too few planes for the threads, which then share each one."""
+    x, channels = arrange(torch.randn(shape)), shape[1]
+    batch = mmsyncnorm.NaiveSyncBatchNorm2d(channels, activation='relu')
+    with backends.on_threads(2), backends.use(backends.BEST_CPU):
+        check_step(randomised(batch), x, residual=torch.randn_like(x))
+        check_step(randomised(mmsyncnorm.InPlaceABN(channels)), x)
+        check_step(randomised(mmsyncnorm.FusedInstanceNorm2d(channels, affine=True)), x)

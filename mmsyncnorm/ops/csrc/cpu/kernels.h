@@ -27,7 +27,7 @@ struct Block {
   Index group;
   Range channels, rows, positions;
   Streams streams;
-  bool bypasses_caches;  // With its map's output. Each of its rows must start a cache line.
+  bool bypasses_caches;  // With an output that starts a cache line. By columns, so must each row.
 };
 
 using Reduce = void(const Call&, const Block&, const Terms<float>*, Sums*);

@@ -172,6 +172,7 @@ INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
 template <Dtype kDtype>
 struct Memory {
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
+  static constexpr Index kLineElements = kLineBytes / size_of(kDtype);
 
   // Where an element of a span goes.
   static INLINE int half_of(unsigned element) {

@@ -19,16 +19,21 @@ void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, S
   reduce_planes<M>(shape, block, terms, sums, op);
 }
 
+template <class M, class Whole, class Op>
+void map_with(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
+  if (block.by_columns) return map_columns<M, Whole>(shape, block, terms, op);
+  map_planes<M, Whole>(shape, block, terms, op);
+}
+
 template <class M, class Op>
 void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
 #if defined(__AVX512F__)
   if (block.bypasses_caches) {
-    map_columns<M, UncachedSpan>(shape, block, terms, op);
+    map_with<M, UncachedSpan>(shape, block, terms, op);
     return _mm_sfence();
   }
 #endif
-  if (block.by_columns) return map_columns<M, WholeSpan>(shape, block, terms, op);
-  map_planes<M>(shape, block, terms, op);
+  map_with<M, WholeSpan>(shape, block, terms, op);
 }
 
 // Each lane sums around its first value of the run, so a large mean cancels before it is squared.

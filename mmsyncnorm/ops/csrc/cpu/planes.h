@@ -101,9 +101,22 @@ class RowsAhead {
   }
 };
 
+// The spans of a plane's map. Past the caches, the whole ones must start a line.
+template <class M, class Whole, class Visit>
+INLINE void cover_plane(Index start, Index width, Visit visit) {
+  if constexpr (Whole::kCachesStores) {
+    cover_with_spans(width, [&](Index first, auto span) { visit(start + first, span); });
+  } else {
+    const Index head = lesser(-start & (M::kLineElements - 1), width);
+    if (head) visit(start, PartOfSpan{head});
+    for_each_span<Whole>(width - head,
+                         [&](Index first, auto span) { visit(start + head + first, span); });
+  }
+}
+
 // One stream, in the order of memory. Rows side by side are mostly a multiple of 4 KiB apart, and
 // with an output they need more ways than an L1 set has.
-template <class M, class Op>
+template <class M, class Whole, class Op>
 void map_planes(const Shape& shape, const Block& block, const Terms<float>* terms, const Op op) {
   const Index inner = shape.inner, stride = shape.channels * inner;
   const Index rows = block.rows.size, channels = block.channels.size, width = block.positions.size;
@@ -112,9 +125,8 @@ void map_planes(const Shape& shape, const Block& block, const Terms<float>* term
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
       const SpanTerms mine = broadcast(terms[c]);
-      cover_with_spans(width, [&](Index first, auto span) {
-        op(mine, plane + first, ahead.of(plane + first), span);
-      });
+      cover_plane<M, Whole>(plane, width,
+                            [&](Index at, auto span) { op(mine, at, ahead.of(at), span); });
     }
   }
 }

@@ -17,7 +17,7 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 #ifdef __linux__
   constexpr Index kLeastBytes = 256 << 10, kHugePage = 2 << 20;
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-  const Index bytes = call.shape.elements() * size_of(call.dtype);
+  const Index bytes = bytes_of(call);
   if (!tensor || bytes < kLeastBytes) return;
   static const Index page = sysconf(_SC_PAGESIZE);
   const auto advise = [](Index begin, Index end, int advice) {

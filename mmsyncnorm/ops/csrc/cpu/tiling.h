@@ -1,10 +1,8 @@
 // Cuts a call into blocks and spreads them over threads.
 #pragma once
-#include <unistd.h>
-
 #include <numeric>
 
-#include "kernels.h"
+#include "processor.h"
 
 namespace mmsyncnorm::cpu {
 namespace {
@@ -14,41 +12,6 @@ constexpr Index kElementsPerThread = 16384;
 constexpr Index kElementsPerTile = 32768;  // Small planes share a tile, to spread its overhead.
 constexpr Index kTilesPerThread = 8;       // With so many, an uneven share matters little.
 constexpr Index kChannelsPerUnit = 32;     // Whole cache lines of a channels-last row.
-
-// Each choice was measured on the processor that it names.
-Streams best_streams(const Call& call, [[maybe_unused]] const Kernels& kernels,
-                     [[maybe_unused]] bool by_columns, [[maybe_unused]] Index threads) {
-  const Index size = size_of(call.dtype);
-  const auto sharing = [&](Index count, Index look_ahead_bytes) {
-    return Streams{count, look_ahead_bytes / count / size};
-  };
-#ifdef __x86_64__
-  if (&kernels == &kAvx512 && __builtin_cpu_is("amd")) {  // Zen 5 wants few that look far.
-    if (!by_columns) return sharing(2, 4096);
-    if (call.shape.inner > 1) return sharing(4, 2048);  // Zen 4.
-    // Streams share the work on a column's terms, which pays where arithmetic is the limit: within
-    // the L2 cache for float32, and within the L3 for half precision.
-    const Index cached_bytes = call.dtype == Dtype::float32 ? 1 << 20 : 8 << 20;
-    return sharing(call.shape.elements() / threads * size <= cached_bytes ? 4 : 1, 4096);
-  }
-  if (&kernels == &kAvx2 && by_columns) return sharing(4, 1024);  // Zen 3.
-#endif
-  return sharing(4, 2048);  // A Xeon with AVX-512.
-}
-
-// Writing past the caches saves reading each line first, but the next layer must then fetch it from
-// memory. Measured with that layer on a Xeon with 2 MiB of L2, so only such processors do it.
-bool should_bypass_caches([[maybe_unused]] const Call& call, [[maybe_unused]] Index threads) {
-#if defined(__x86_64__) && defined(__GLIBC__)
-  static const Index l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  const Index size = size_of(call.dtype);
-  const bool rows_start_lines = (Index(call.result) | call.shape.channels * size) % kLineBytes == 0;
-  return __builtin_cpu_is("intel") && l2_bytes >= 2 << 20 && call.shape.inner == 1 &&
-         rows_start_lines && call.shape.elements() * size / threads >= l2_bytes * 3 / 2;
-#else
-  return false;
-#endif
-}
 
 // Columns take time to set up for each position of a channel, and planes for each of its rows.
 // Measured, the two break even at about the same place in every instruction set.
@@ -66,11 +29,13 @@ struct Tiling {
   Index tiles_per_group, tiles, splits;
   Streams streams;
 
-  Tiling(const Call& call, const Kernels& kernels, int max_threads) : shape(call.shape) {
+  Tiling(const Call& call, const Kernels& kernels, int max_threads,
+         Processor processor = this_processor())
+      : shape(call.shape) {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = is_faster_by_columns(shape);
-    streams = best_streams(call, kernels, by_columns, threads);
-    bypasses_caches = should_bypass_caches(call, threads);
+    streams = best_streams(processor, kernels, call, by_columns, threads);
+    bypasses_caches = should_bypass_caches(processor, call, by_columns, threads);
     unit = shape.inner == 1 ? kChannelsPerUnit : 1;
     units = ceil_div(shape.channels, unit);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;

@@ -1,0 +1,77 @@
+// How each kind of processor is best fed. Each choice was measured on the one that it names.
+#pragma once
+#include <unistd.h>
+
+#include "kernels.h"
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+constexpr Index kKiB = 1 << 10, kMiB = 1 << 20;
+
+struct Processor {
+  enum Family { other, intel, zen4, zen5 } family;
+  Index l2_bytes;  // Of one core, or 0 if unknown.
+};
+
+Processor this_processor() {
+  static const Processor found = [] {
+    Processor processor{};
+#ifdef __x86_64__
+    if (__builtin_cpu_is("intel")) processor.family = Processor::intel;
+    // Zen 5 brought this instruction, and compilers older than it know it by no other name.
+    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"))
+      processor.family =
+          __builtin_cpu_supports("avx512vp2intersect") ? Processor::zen5 : Processor::zen4;
+#endif
+#ifdef __GLIBC__
+    processor.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return processor;
+  }();
+  return found;
+}
+
+Index bytes_of(const Call& call) { return call.shape.elements() * size_of(call.dtype); }
+
+Streams best_streams([[maybe_unused]] Processor processor, [[maybe_unused]] const Kernels& kernels,
+                     const Call& call, [[maybe_unused]] bool by_columns,
+                     [[maybe_unused]] Index threads) {
+  const auto sharing = [&](Index count, Index look_ahead_bytes) {
+    return Streams{count, look_ahead_bytes / count / size_of(call.dtype)};
+  };
+#ifdef __x86_64__
+  const bool is_zen = processor.family == Processor::zen4 || processor.family == Processor::zen5;
+  if (&kernels == &kAvx512 && is_zen) {  // Zen 5 wants few that look far.
+    const bool is_channels_first = call.shape.inner > 1;
+    if (!by_columns) return sharing(2, 4 * kKiB);
+    if (is_channels_first && processor.family == Processor::zen4) return sharing(4, 2 * kKiB);
+    // Streams share the work on a column's terms, which pays where arithmetic is the limit: within
+    // the L2 cache for channels-last float32, and otherwise within the L3.
+    const Index cached_bytes = call.dtype == Dtype::float32 && !is_channels_first ? kMiB : 8 * kMiB;
+    return sharing(bytes_of(call) / threads <= cached_bytes ? 4 : 1, 4 * kKiB);
+  }
+  if (&kernels == &kAvx2 && by_columns) return sharing(4, kKiB);  // Zen 3.
+#endif
+  return sharing(4, 2 * kKiB);  // A Xeon with AVX-512.
+}
+
+// Writing past the caches saves reading each line first, but the next layer must then fetch it from
+// memory. So the limits were measured with that layer.
+bool should_bypass_caches(Processor processor, const Call& call, bool by_columns, Index threads) {
+  const Shape& shape = call.shape;
+  const Index size = size_of(call.dtype), bytes = bytes_of(call);
+  if (Index(call.result) % kLineBytes) return false;
+  const bool has_rows_of_lines = shape.inner == 1 && shape.channels * size % kLineBytes == 0;
+  if (processor.family == Processor::intel)  // A Xeon with 2 MiB of L2 gains, and Skylake does not.
+    return has_rows_of_lines && processor.l2_bytes >= 2 * kMiB &&
+           bytes / threads >= processor.l2_bytes * 3 / 2;
+  // The ends of a plane go through the caches, which costs a small one more than it gains.
+  const bool has_large_planes = !by_columns && shape.inner * size >= 2 * kKiB;
+  constexpr Index kL3BytesPerCore = 4 * kMiB;
+  return processor.family == Processor::zen5 && (has_rows_of_lines || has_large_planes) &&
+         bytes >= greater(threads, 2) * kL3BytesPerCore;
+}
+
+}  // namespace
+}  // namespace mmsyncnorm::cpu

@@ -156,10 +156,16 @@ def test_which_outputs_are_stored_past_the_caches(tilings, shape, threads, proce
 
 
 @pytest.mark.parametrize('dtype', KERNEL_TYPES)
-@pytest.mark.parametrize('sample', [(32,), (96,), (100,), (2080,), (3, 1024), (5, 1025), (1, 9001)])
+@pytest.mark.parametrize(
+    'sample',
+    [
+        *((channels,) for channels in (16, 32, 48, 50, 96, 100, 1040, 2080)),
+        *((3, 1024), (5, 1025), (1, 9001)),
+    ],
+)
 @pytest.mark.parametrize('threads', [1, 2])
 def test_an_output_past_the_caches_has_the_bits_of_its_pieces(dtype, sample, threads):
-    """The planes of odd sizes start at every place in a line."""
+    """Each type has rows of 1, 3 and 65 lines, and of no whole lines. Odd planes start anywhere."""
     rows = 8 * MIB // dtype.itemsize // math.prod(sample) + 3
     x, dy = torch.randn(2, rows, *sample).to(dtype)
     layer = randomised(mmsyncnorm.NaiveSyncBatchNorm1d(sample[0], activation='leaky_relu')).eval()

@@ -47,7 +47,8 @@ setup(
             define_macros=[('Py_LIMITED_API', '0x030A0000')],
             py_limited_api=True,
             extra_compile_args=[
-                *('-std=c++17', '-O3', '-g0', '-fno-math-errno', '-fvisibility=hidden'),
+                *('-std=c++17', '-O3', '-g0', '-fvisibility=hidden'),
+                *('-fno-math-errno', '-fno-trapping-math'),  # Neither changes a result.
                 *OPENMP,
             ],
             extra_link_args=OPENMP,

@@ -45,26 +45,61 @@ struct Matrix {
 
   // How far off in memory its stream will be a little later, past the columns of other blocks.
   INLINE Index ahead_of(Index column) const { return ahead + (column < turn ? 0 : stride - width); }
-
-  template <class Visit>
-  INLINE void for_each_column(Visit visit) const {
-    for (unsigned column = 0; column < width;)
-      for (Index channel = 0; channel < channels; ++channel)
-        for (Index i = 0; i < inner; ++i, ++column)
-          visit(column / kSpan, M::half_of(column % kSpan), M::lane_of(column % kSpan), channel);
-  }
 };
 
-// Gives each lane the terms of its channel.
+// Gives each lane one field of its channel's terms.
 template <class M>
-void spread(const Matrix<M> matrix, const Terms<float>* channel_terms, SpanTerms* terms) {
-  terms[(matrix.width - 1) / kSpan] = SpanTerms{};
-  matrix.for_each_column([&](Index span, int half, int lane, Index channel) {
-    const Terms<float> from = channel_terms[channel];
-    Terms<Floats>& to = terms[span][half];
-    to.centre[lane] = from.centre, to.scale[lane] = from.scale, to.shift[lane] = from.shift;
-    to.constant[lane] = from.constant, to.gain[lane] = from.gain;
+void spread(const Matrix<M>& matrix, const float* of_channels, Floats Terms<Floats>::* field,
+            SpanTerms* terms) {
+  using Buffer = Memory<Dtype::float32>;
+  const Index inner = matrix.inner, channels = matrix.channels, width = matrix.width;
+  float of_columns[kMaxColumns + kSpan];
+  if (inner == 1) {
+    __builtin_memcpy(of_columns, of_channels, channels * sizeof(float));
+  } else {  // A span may run on into the next channel, whose own then overwrite it.
+    for (Index c = 0; c < channels; ++c)
+      for (Index i = 0; i < inner; i += kSpan)
+        Buffer::store(of_columns, c * inner + i, WholeSpan{},
+                      both([&](int) { return broadcast(of_channels[c]); }));
+  }
+  for (Index filled = channels * inner; filled < width; filled *= 2)
+    __builtin_memcpy(of_columns + filled, of_columns, filled * sizeof(float));
+  __builtin_memset(of_columns + width, 0, kSpan * sizeof(float));
+  for (Index first = 0; first < width; first += kSpan, ++terms) {
+    const Pair<Floats> lanes = M::into_lanes(Buffer::load(of_columns, first, WholeSpan{}));
+    for_each_half([&](int h) { (*terms)[h].*field = lanes[h]; });
+  }
+}
+
+template <class M>
+void spread(const Matrix<M> matrix, const BlockTerms& from, SpanTerms* terms) {
+  spread(matrix, from.centre, &Terms<Floats>::centre, terms);
+  spread(matrix, from.scale, &Terms<Floats>::scale, terms);
+  spread(matrix, from.shift, &Terms<Floats>::shift, terms);
+  spread(matrix, from.constant, &Terms<Floats>::constant, terms);
+  spread(matrix, from.gain, &Terms<Floats>::gain, terms);
+}
+
+// Not inlined, since GCC would vectorise across spans, which is far slower for bfloat16.
+template <class M>
+[[gnu::noinline]] void out_of_lanes(const Pair<LaneSums>& totals, Sums* __restrict sums) {
+  for_each_half([&](int h) {
+    for (int lane = 0; lane < kLanes; ++lane)
+      sums[M::element_of(h, lane)] = {totals[h].first[lane], totals[h].second[lane]};
   });
+}
+
+// Adds up the lanes of each channel.
+template <class M>
+void gather(const Matrix<M> matrix, const Pair<LaneSums>* totals, Sums* sums) {
+  const Index inner = matrix.inner, channels = matrix.channels;
+  Sums of_columns[kMaxColumns];
+  for (Index first = 0; first < matrix.width; first += kSpan)
+    out_of_lanes<M>(*totals++, of_columns + first);
+  for (Index c = 0; c < channels; ++c) sums[c] = {0, 0};
+  for (Index row = 0; row < matrix.width; row += channels * inner)
+    for (Index i = row; i < row + inner; ++i)
+      for (Index c = 0; c < channels; ++c) sums[c].add(of_columns[i + c * inner]);
 }
 
 // Field by field, since GCC copies so large a struct through the stack.
@@ -78,7 +113,7 @@ INLINE SpanTerms in_registers(const SpanTerms& terms) {
 INLINE Index span_at(Index column) { return unsigned(column) / kSpan; }
 
 template <class M, class Op>
-void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
+void reduce_columns(const Shape& shape, const Block& block, const BlockTerms& channel_terms,
                     Sums* sums, const Op op) {
   const Matrix<M> matrix(shape, block);
   const Index spans = ceil_div(matrix.width, kSpan);
@@ -109,15 +144,12 @@ void reduce_columns(const Shape& shape, const Block& block, const Terms<float>* 
       for_each_half([&](int h) { totals[span][h].add(runs[span].finish(h)); });
   }
 
-  for (Index c = 0; c < matrix.channels; ++c) sums[c] = {0, 0};
-  matrix.for_each_column([&](Index span, int half, int lane, Index channel) {
-    sums[channel].add({totals[span][half].first[lane], totals[span][half].second[lane]});
-  });
+  gather(matrix, totals, sums);
 }
 
 // Works from the end in chunks: what the reduction read last is still in the cache.
 template <class M, class Whole, class Op>
-void map_columns(const Shape& shape, const Block& block, const Terms<float>* channel_terms,
+void map_columns(const Shape& shape, const Block& block, const BlockTerms& channel_terms,
                  const Op op) {
   constexpr Index kChunkElements = 131072;
   const Matrix<M> matrix(shape, block);

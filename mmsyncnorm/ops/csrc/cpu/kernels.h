@@ -30,8 +30,20 @@ struct Block {
   bool bypasses_caches;  // With an output that starts a cache line. By columns, so must each row.
 };
 
-using Reduce = void(const Call&, const Block&, const Terms<float>*, Sums*);
-using Map = void(const Call&, const Block&, const Terms<float>*);
+// The terms of a block's channels, field by field, so that they move as vectors. The padding keeps
+// the fields in different sets of the L1 cache.
+struct BlockTerms : Terms<float[kMaxColumns + 64]> {
+  INLINE Terms<float> at(Index c) const {
+    return {centre[c], scale[c], shift[c], constant[c], gain[c]};
+  }
+  INLINE void set(Index c, const Terms<float>& terms) {
+    centre[c] = terms.centre, scale[c] = terms.scale, shift[c] = terms.shift;
+    constant[c] = terms.constant, gain[c] = terms.gain;
+  }
+};
+
+using Reduce = void(const Call&, const Block&, const BlockTerms&, Sums*);
+using Map = void(const Call&, const Block&, const BlockTerms&);
 
 struct Kernels {
   const char* name;

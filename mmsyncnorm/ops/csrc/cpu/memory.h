@@ -174,12 +174,18 @@ struct Memory {
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
   static constexpr Index kLineElements = kLineBytes / size_of(kDtype);
 
-  // Where an element of a span goes.
-  static INLINE int half_of(unsigned element) {
-    return kAlternates ? element % 2 : element / kLanes;
+  // Which element of a span a lane holds.
+  static INLINE int element_of(int half, int lane) {
+    return kAlternates ? 2 * lane + half : half * kLanes + lane;
   }
-  static INLINE int lane_of(unsigned element) {
-    return kAlternates ? element / 2 : element % kLanes;
+
+  // Moves a span's values, given in order, to the lanes in which load() puts its elements.
+  static INLINE Pair<Floats> into_lanes(const Pair<Floats>& values) {
+    if (!kAlternates) return values;
+    unsigned long long neighbours __attribute__((vector_size(sizeof values)));
+    __builtin_memcpy(&neighbours, &values, sizeof values);
+    return both(
+        [&](int h) { return Floats(__builtin_convertvector(neighbours >> 32 * h, Words)); });
   }
 
   // One in the lanes that have an element, and zero in the others.

@@ -14,19 +14,19 @@ INLINE void with_memory(Dtype dtype, Body body) {
 }
 
 template <class M, class Op>
-void reduce(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums, Op op) {
+void reduce(const Shape& shape, const Block& block, const BlockTerms& terms, Sums* sums, Op op) {
   if (block.by_columns) return reduce_columns<M>(shape, block, terms, sums, op);
   reduce_planes<M>(shape, block, terms, sums, op);
 }
 
 template <class M, class Whole, class Op>
-void map_with(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
+void map_with(const Shape& shape, const Block& block, const BlockTerms& terms, Op op) {
   if (block.by_columns) return map_columns<M, Whole>(shape, block, terms, op);
   map_planes<M, Whole>(shape, block, terms, op);
 }
 
 template <class M, class Op>
-void map(const Shape& shape, const Block& block, const Terms<float>* terms, Op op) {
+void map(const Shape& shape, const Block& block, const BlockTerms& terms, Op op) {
 #if defined(__AVX512F__)
   if (block.bypasses_caches) {
     map_with<M, UncachedSpan>(shape, block, terms, op);
@@ -199,13 +199,13 @@ struct GradInput {
   }
 };
 
-void moments(const Call& call, const Block& block, const Terms<float>* terms, Sums* sums) {
+void moments(const Call& call, const Block& block, const BlockTerms& terms, Sums* sums) {
   with_memory(call.dtype, [&](auto memory) {
     reduce<decltype(memory)>(call.shape, block, terms, sums, Moments<decltype(memory)>{call.input});
   });
 }
 
-void normalize(const Call& call, const Block& block, const Terms<float>* terms) {
+void normalize(const Call& call, const Block& block, const BlockTerms& terms) {
   with_memory(call.dtype, [&](auto memory) {
     with_activation(call, [&](auto rule) {
       using Op = Normalize<decltype(memory), decltype(rule)>;
@@ -215,7 +215,7 @@ void normalize(const Call& call, const Block& block, const Terms<float>* terms) 
   });
 }
 
-void grad_sums(const Call& call, const Block& block, const Terms<float>* terms, Sums* sums) {
+void grad_sums(const Call& call, const Block& block, const BlockTerms& terms, Sums* sums) {
   with_memory(call.dtype, [&](auto memory) {
     using M = decltype(memory);
     const auto sum = [&](auto load) {
@@ -230,7 +230,7 @@ void grad_sums(const Call& call, const Block& block, const Terms<float>* terms, 
   });
 }
 
-void grad_input(const Call& call, const Block& block, const Terms<float>* terms) {
+void grad_input(const Call& call, const Block& block, const BlockTerms& terms) {
   const void* dy = call.grad_residual ? call.grad_residual : call.grad_output;
   with_memory(call.dtype, [&](auto memory) {
     with_backward_rule(call, [&](auto rule) {

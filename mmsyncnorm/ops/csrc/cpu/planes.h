@@ -45,12 +45,12 @@ class Planes {
 };
 
 template <class M, class Op>
-void reduce_planes(const Shape& shape, const Block& block, const Terms<float>* terms, Sums* sums,
+void reduce_planes(const Shape& shape, const Block& block, const BlockTerms& terms, Sums* sums,
                    const Op op) {
   const Planes planes(shape, block);
   const Index run_width = kRun / planes.lines * kSpan, ahead = block.streams.look_ahead;
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
-    const SpanTerms mine = broadcast(terms[c]);
+    const SpanTerms mine = broadcast(terms.at(c));
     LaneSums total{};
     for (Index i = 0; i < planes.bundles; ++i) {
       const Bundle bundle = planes.bundle(c, i);
@@ -117,14 +117,14 @@ INLINE void cover_plane(Index start, Index width, Visit visit) {
 // One stream, in the order of memory. Rows side by side are mostly a multiple of 4 KiB apart, and
 // with an output they need more ways than an L1 set has.
 template <class M, class Whole, class Op>
-void map_planes(const Shape& shape, const Block& block, const Terms<float>* terms, const Op op) {
+void map_planes(const Shape& shape, const Block& block, const BlockTerms& terms, const Op op) {
   const Index inner = shape.inner, stride = shape.channels * inner;
   const Index rows = block.rows.size, channels = block.channels.size, width = block.positions.size;
   const RowsAhead rows_ahead(shape, block, block.streams.count * block.streams.look_ahead);
   for (Index row = 0, start = start_of(shape, block); row < rows; ++row, start += stride) {
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
-      const SpanTerms mine = broadcast(terms[c]);
+      const SpanTerms mine = broadcast(terms.at(c));
       cover_plane<M, Whole>(plane, width,
                             [&](Index at, auto span) { op(mine, at, ahead.of(at), span); });
     }

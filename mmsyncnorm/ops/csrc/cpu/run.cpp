@@ -6,6 +6,7 @@
 
 #include <memory>
 
+#include "statistics.h"
 #include "tiling.h"
 
 namespace mmsyncnorm::cpu {
@@ -35,13 +36,6 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 #endif
 }
 
-// Rounding to bfloat16 needs a NaN to have no low bits.
-INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
-  const auto plain = [](float value) { return value == value ? value : float_of(0x7fc00000); };
-  return {plain(terms.centre), plain(terms.scale), plain(terms.shift), plain(terms.constant),
-          plain(terms.gain)};
-}
-
 template <class Direction>
 void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
@@ -49,20 +43,15 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   if (maps) prepare_pages(call, call.result);
 
   const auto reduce_block = [&](const Block& block, Sums* sums) {
-    Terms<float> terms[kMaxColumns];
-    for (Index c = 0; c < block.channels.size; ++c)
-      terms[c] = Direction::reduce_terms(call, tiling.first_stat(block) + c);
+    BlockTerms terms;
+    find_reduce_terms<Direction>(call, tiling.stats_of(block), terms);
     reduce(call, block, terms, sums);
-  };
-  const auto store = [&](Index stat, const Sums& sums) {
-    Direction::store(call, stat, Direction::for_message(call, stat, sums));
   };
   const auto map_block = [&](const Block& block) {
     const bool is_owner = block.rows.first == 0 && block.positions.first == 0;
-    Terms<float> terms[kMaxColumns];
-    for (Index c = 0, stat = tiling.first_stat(block); c < block.channels.size; ++c, ++stat)
-      terms[c] =
-          with_plain_nans(Direction::map_terms(call, stat, given_sums(call, stat), is_owner));
+    BlockTerms terms;
+    const auto find = is_owner ? find_map_terms<Direction, true> : find_map_terms<Direction, false>;
+    find(call, tiling.stats_of(block), terms);
     map(call, block, terms);
   };
 
@@ -73,8 +62,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
       if (reduces) {
         Sums sums[kMaxColumns];
         reduce_block(block, sums);
-        for (Index c = 0; c < block.channels.size; ++c)
-          store(tiling.first_stat(block) + c, sums[c]);
+        store_all<Direction>(call, tiling.stats_of(block), sums);
       }
       if (maps) map_block(block);
     });
@@ -85,13 +73,11 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
     std::vector<Sums> partials(tiling.splits * stats);
     tiling.in_parallel(blocks, [&](Index i) {
       const Block block = tiling.block(i);
-      reduce_block(block, &partials[i / tiling.tiles * stats + tiling.first_stat(block)]);
+      reduce_block(block, &partials[i / tiling.tiles * stats + tiling.stats_of(block).first]);
     });
-    for (Index stat = 0; stat < stats; ++stat) {
-      for (Index split = 1; split < tiling.splits; ++split)
-        partials[stat].add(partials[split * stats + stat]);
-      store(stat, partials[stat]);
-    }
+    for (Index split = 1; split < tiling.splits; ++split)
+      for (Index stat = 0; stat < stats; ++stat) partials[stat].add(partials[split * stats + stat]);
+    store_all<Direction>(call, {0, stats}, partials.data());
   }
   if (maps) tiling.in_parallel(blocks, [&](Index i) { map_block(tiling.block(i)); });
 }
@@ -124,9 +110,7 @@ void forward(Call call, const Kernels& kernels, int threads) {
   const auto message = provide_message(call);
   run<Forward>(call, Tiling(call, kernels, threads), kernels.moments, kernels.normalize);
   if (!(call.stages & kMap)) return;
-  if (Forward::tracks(call))
-    for (Index channel = 0; channel < call.shape.channels; ++channel)
-      Forward::update_running(call, channel, [&](Index stat) { return load_sums(call, stat); });
+  if (Forward::tracks(call)) update_all_running(call);
   if (call.batches) ++*call.batches;
 }
 

@@ -99,8 +99,8 @@ struct Tiling {
     return block;
   }
 
-  Index first_stat(const Block& block) const {
-    return block.group * shape.channels + block.channels.first;
+  Range stats_of(const Block& block) const {
+    return {block.group * shape.channels + block.channels.first, block.channels.size};
   }
 
   template <class Body>

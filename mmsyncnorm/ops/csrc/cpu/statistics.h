@@ -1,0 +1,75 @@
+// The steps of channel.h over a range of statistics. In a wide layer with small planes they take
+// longer than the passes.
+#pragma once
+#include "kernels.h"
+
+namespace mmsyncnorm::cpu {
+namespace {
+
+INLINE bool is_dense_float32(const Vector& vector) {
+  return vector.data && vector.stride == 1 && vector.dtype == Dtype::float32;
+}
+
+INLINE bool has_usual_vectors(Forward, const Call& call) {
+  return is_dense_float32(call.weight) && is_dense_float32(call.bias) &&
+         is_dense_float32(call.running_mean) && is_dense_float32(call.running_var);
+}
+
+INLINE bool has_usual_vectors(Backward, const Call& call) {
+  return is_dense_float32(call.grad_weight) && is_dense_float32(call.grad_bias);
+}
+
+// Calls step(call, index in the range, statistic). Batch norm in training gets a loop of its own,
+// in which the compiler knows how a step's branches go, and so can use vectors.
+template <class Direction, class Step>
+INLINE void for_each_stat(Call call, Range stats, Step step) {
+  call.stages = kMap;  // On a CPU the header is written first, so the totals are always in it.
+  if (has_usual_vectors(Direction{}, call) && call.shape.groups == 1 && call.batch_statistics &&
+      call.momentum >= 0 && call.table && !call.table_is_ready && !call.from_output &&
+      call.message && total_weight(call) != 0) {
+#pragma GCC ivdep
+    for (Index i = 0; i < stats.size; ++i) step(call, i, stats.first + i);
+  } else {
+    for (Index i = 0; i < stats.size; ++i) step(call, i, stats.first + i);
+  }
+}
+
+// Rounding to bfloat16 needs a NaN to have no low bits.
+INLINE Terms<float> with_plain_nans(const Terms<float>& terms) {
+  const auto plain = [](float value) { return value == value ? value : float_of(0x7fc00000); };
+  return {plain(terms.centre), plain(terms.scale), plain(terms.shift), plain(terms.constant),
+          plain(terms.gain)};
+}
+
+// GCC makes slower loops of these four if it may inline them.
+template <class Direction>
+[[gnu::noinline]] void find_reduce_terms(const Call& call, Range stats, BlockTerms& terms) {
+  for_each_stat<Direction>(call, stats, [&](const Call& call, Index i, Index stat) {
+    terms.set(i, Direction::reduce_terms(call, stat));
+  });
+}
+
+template <class Direction>
+[[gnu::noinline]] void store_all(const Call& call, Range stats, const Sums* sums) {
+  for_each_stat<Direction>(call, stats, [&](const Call& call, Index i, Index stat) {
+    Direction::store(call, stat, Direction::for_message(call, stat, sums[i]));
+  });
+}
+
+template <class Direction, bool kIsOwner>
+[[gnu::noinline]] void find_map_terms(const Call& call, Range stats, BlockTerms& terms) {
+  for_each_stat<Direction>(call, stats, [&](const Call& call, Index i, Index stat) {
+    terms.set(i,
+              with_plain_nans(Direction::map_terms(call, stat, given_sums(call, stat), kIsOwner)));
+  });
+}
+
+[[gnu::noinline]] void update_all_running(const Call& call) {
+  for_each_stat<Forward>(
+      call, {0, call.shape.channels}, [](const Call& call, Index channel, Index) {
+        Forward::update_running(call, channel, [&](Index stat) { return load_sums(call, stat); });
+      });
+}
+
+}  // namespace
+}  // namespace mmsyncnorm::cpu

@@ -119,7 +119,7 @@ def test_many_threads_do_not_repeat_the_work_on_short_columns(tilings):
 @pytest.mark.parametrize('name', backends.CPU_KERNELS)
 @pytest.mark.parametrize('threads', [1, 2, 6])
 def test_results_on_both_sides_of_each_limit(name, threads):
-    channels_first = [(2, 70, 3, 1), (2, 70, 4, 1), (47, 70, 7, 7), (48, 70, 7, 7)]
+    channels_first = [(2, 70, 6, 1), (2, 70, 7, 1), (47, 70, 7, 7), (48, 70, 7, 7)]
     channels_first += [(520, 3, 512, 1), (520, 3, 513, 1)]
     wide = [(2, channels, 32, 16) for channels in (1025, 2048, 2049)] + [(3, 1281, 11, 31)]
     inputs = [*map(torch.randn, channels_first), *(channels_last(torch.randn(s)) for s in wide)]

@@ -16,7 +16,7 @@ git ls-files -z | xargs -0 cp --parents -t "$copy"
   # The emulation's threads are fibres, whose stacks AddressSanitizer cannot follow.
   EMULATION_FLAGS="$flags --param=asan-stack=0" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$copy \
     LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-    python -m pytest -q --capture=sys tests/test_{properties,cpu_tiling,cuda_splits}.py \
+    python -m pytest -q --capture=sys tests/test_{properties,cpu_tiling,cpu_statistics,cuda_splits}.py \
     -k 'not gpu and not reference'
 )
 

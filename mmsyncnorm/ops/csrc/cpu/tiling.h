@@ -16,7 +16,7 @@ constexpr Index kChannelsPerUnit = 32;     // Whole cache lines of a channels-la
 // Columns take time to set up for each position of a channel, and planes for each of its rows.
 // Measured, the two break even at about the same place in every instruction set.
 bool is_faster_by_columns(const Shape& shape) {
-  const Index break_even = greater(shape.rows + 1, 3);
+  const Index break_even = greater(shape.rows + 1, 6);
   return shape.count() > 0 && shape.inner <= lesser(break_even, kCachedColumns / 2);
 }
 

@@ -1,5 +1,6 @@
 """How the CPU kernels cut a tensor into blocks, share those among threads and store them."""
 
+import itertools
 import json
 import math
 import random
@@ -19,7 +20,8 @@ THREADS = [1, 2, 3, 4, 6, 7, 16, 48]
 CHANNELS = [1, 3, 18, 64, 255, 257, 512, 720, 1025, 1280, 1536, 2048, 2049, 2304, 4100]
 MIB = 2**20
 # A family's number in cpu/processor.h, and its L2 cache.
-OTHER, SKYLAKE, XEON, ZEN4, ZEN5 = (0, 2 * MIB), (1, MIB), (1, 2 * MIB), (2, MIB), (3, MIB)
+OTHER, SKYLAKE, XEON = (0, 2 * MIB), (1, MIB), (1, 2 * MIB)
+ZEN3, ZEN4, ZEN5 = (2, MIB // 2), (3, MIB), (4, MIB)
 
 
 class Block(NamedTuple):
@@ -66,8 +68,8 @@ def tilings(tmp_path_factory):
     return of
 
 
-@pytest.fixture(scope='module')
-def random_tilings(tilings):
+@pytest.fixture(scope='module', params=[OTHER, ZEN3], ids=['other', 'zen3'])
+def random_tilings(tilings, request):
     draw, cases = random.Random(0), []
     while len(cases) < 1500:
         groups, rows = draw.choice([1, 1, 1, 2, 3]), round(2 ** draw.uniform(0, 13))
@@ -75,7 +77,7 @@ def random_tilings(tilings):
         shape = groups, rows, draw.choice(CHANNELS), positions
         if math.prod(shape) <= 8_000_000:
             cases.append((shape, draw.choice(THREADS)))
-    return tilings(cases)
+    return tilings(cases, request.param)
 
 
 def test_blocks_hold_each_element_once(random_tilings):
@@ -104,10 +106,22 @@ def test_no_thread_has_much_more_than_its_share(tilings, random_tilings):
         assert busiest <= 1.25 * math.prod(shape) / threads, (shape, threads)
 
 
-def test_an_empty_tensor_still_has_a_block_for_each_statistic(tilings):
-    shapes = [(0, 4, 5, 9), (2, 0, 5, 9), (2, 4, 0, 9), (2, 4, 0, 1), (2, 4, 5, 0)]
-    for shape, *_, blocks in tilings([(shape, 4) for shape in shapes]):
+@pytest.mark.parametrize('processor', [OTHER, ZEN3])
+def test_an_empty_tensor_still_has_a_block_for_each_statistic(tilings, processor):
+    sizes = itertools.product([0, 1, 2], [0, 4, 100, 2000], [0, 5, 3000], [0, 1, 9, 600])
+    shapes = [shape for shape in sizes if 0 in shape]
+    for shape, *_, blocks in tilings([(shape, 4) for shape in shapes], processor):
         assert sum(block.channels for block in blocks) == shape[0] * shape[2], shape
+        assert all(block.channels for block in blocks), shape
+
+
+@pytest.mark.parametrize('name', backends.CPU_KERNELS)
+@pytest.mark.parametrize('shape', [(4, 0), (100, 0), (2000, 0), (2000, 0, 9), (2, 0, 600)])
+def test_a_layer_pruned_to_no_channels(name, shape):
+    x = torch.randn(shape)
+    with backends.use(name):
+        found = step(mmsyncnorm.NaiveSyncBatchNorm1d(0, activation='relu'), x, x)
+    assert found['y'].shape == found['dx'].shape == shape
 
 
 def test_many_threads_do_not_repeat_the_work_on_short_columns(tilings):
@@ -116,12 +130,32 @@ def test_many_threads_do_not_repeat_the_work_on_short_columns(tilings):
         assert by_columns and {block.rows for block in blocks} == {shape[1]}, shape
 
 
+@pytest.mark.parametrize(
+    ('shape', 'threads', 'is_uncut'),
+    [
+        ((1, 95, 2048, 1), 1, False),
+        ((1, 96, 2048, 1), 1, True),
+        ((1, 191, 512, 1), 2, False),
+        ((1, 192, 512, 1), 2, True),
+        ((2, 96, 1280, 1), 2, True),  # Each thread has a sample of instance norm.
+        ((1, 392, 2048, 1), 4, True),
+        ((1, 392, 2048, 1), 5, False),
+        ((1, 392, 2049, 1), 2, False),
+    ],
+)
+def test_zen3_leaves_rows_uncut_if_each_thread_gets_enough(tilings, shape, threads, is_uncut):
+    for processor, expected in (ZEN3, is_uncut), (ZEN5, False):
+        (tiling,) = tilings([(shape, threads)], processor)
+        assert all(block.channels == shape[2] for block in tiling.blocks) == expected, processor
+
+
 @pytest.mark.parametrize('name', backends.CPU_KERNELS)
 @pytest.mark.parametrize('threads', [1, 2, 6])
 def test_results_on_both_sides_of_each_limit(name, threads):
     channels_first = [(2, 70, 6, 1), (2, 70, 7, 1), (47, 70, 7, 7), (48, 70, 7, 7)]
     channels_first += [(520, 3, 512, 1), (520, 3, 513, 1)]
     wide = [(2, channels, 32, 16) for channels in (1025, 2048, 2049)] + [(3, 1281, 11, 31)]
+    wide += [(rows, 1281, 1, 1) for rows in (191, 192)]
     inputs = [*map(torch.randn, channels_first), *(channels_last(torch.randn(s)) for s in wide)]
     families = [mmsyncnorm.NaiveSyncBatchNorm2d] * len(inputs) + [mmsyncnorm.FusedInstanceNorm2d]
     inputs.append(channels_last(torch.randn(3, 1100, 6, 6)))
@@ -149,7 +183,7 @@ def test_results_on_both_sides_of_each_limit(name, threads):
     ],
 )
 def test_which_outputs_are_stored_past_the_caches(tilings, shape, threads, processors):
-    for processor in OTHER, SKYLAKE, XEON, ZEN4, ZEN5:
+    for processor in OTHER, SKYLAKE, XEON, ZEN3, ZEN4, ZEN5:
         (aligned,), (shifted,) = (tilings([(shape, threads)], processor, at) for at in (64, 96))
         assert aligned.bypasses_caches == (processor in processors), processor
         assert not shifted.bypasses_caches, processor

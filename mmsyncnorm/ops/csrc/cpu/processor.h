@@ -10,7 +10,7 @@ namespace {
 constexpr Index kKiB = 1 << 10, kMiB = 1 << 20;
 
 struct Processor {
-  enum Family { other, intel, zen4, zen5 } family;
+  enum Family { other, intel, zen3, zen4, zen5 } family;
   Index l2_bytes;  // Of one core, or 0 if unknown.
 };
 
@@ -19,6 +19,7 @@ Processor this_processor() {
     Processor processor{};
 #ifdef __x86_64__
     if (__builtin_cpu_is("intel")) processor.family = Processor::intel;
+    if (__builtin_cpu_is("amd")) processor.family = Processor::zen3;  // Or an older one.
     // Zen 5 brought this instruction, and compilers older than it know it by no other name.
     if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"))
       processor.family =
@@ -54,6 +55,12 @@ Streams best_streams([[maybe_unused]] Processor processor, [[maybe_unused]] cons
   if (&kernels == &kAvx2 && by_columns) return sharing(4, kKiB);  // Zen 3.
 #endif
   return sharing(4, 2 * kKiB);  // A Xeon with AVX-512.
+}
+
+// Whether a thread with so many channels-last rows should read them uncut.
+// On Zen 3, two threads that work on parts of the same rows can take twice as long.
+bool should_leave_rows_uncut(Processor processor, Index rows) {
+  return processor.family == Processor::zen3 && rows >= 96;
 }
 
 // Writing past the caches saves reading each line first, but the next layer must then fetch it from

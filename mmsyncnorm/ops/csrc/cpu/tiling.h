@@ -39,7 +39,8 @@ struct Tiling {
     unit = shape.inner == 1 ? kChannelsPerUnit : 1;
     units = ceil_div(shape.channels, unit);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
-    tiles_per_group = by_columns ? tiles_of_columns(enough_tiles) : tiles_of_planes(enough_tiles);
+    tiles_per_group =
+        by_columns ? tiles_of_columns(enough_tiles, processor) : tiles_of_planes(enough_tiles);
     tiles = shape.groups * tiles_per_group;
     // Of uneven tiles, every thread takes a part of each.
     const Index teams = are_even(tiles_per_group) ? std::gcd(tiles, Index(threads)) : 1;
@@ -65,13 +66,14 @@ struct Tiling {
 
   // Narrow blocks read memory badly, and short ones repeat the work on each column's terms. So
   // threads divide the columns as far as that leaves blocks even, and wider than they are long.
-  Index tiles_of_columns(Index enough_tiles) const {
+  Index tiles_of_columns(Index enough_tiles, Processor processor) const {
     constexpr Index kLeastWholeRows = 1024;  // Fewer do not repay terms that leave the L1 cache.
-    const bool keeps_rows_whole =
-        shape.inner == 1 && shape.channels <= kMaxColumns && shape.rows >= kLeastWholeRows;
+    const Index sharing = threads / std::gcd(shape.groups, Index(threads));
+    const bool row_fits = shape.inner == 1 && shape.channels > 0 && shape.channels <= kMaxColumns;
+    if (row_fits && should_leave_rows_uncut(processor, shape.rows / sharing)) return 1;
+    const bool keeps_rows_whole = row_fits && shape.rows >= kLeastWholeRows;
     const Index fewest = keeps_rows_whole ? 1 : tiles_of_at_most(kCachedColumns / shape.inner);
     if (shape.groups * fewest >= enough_tiles) return fewest;
-    const Index sharing = threads / std::gcd(shape.groups, Index(threads));
     for (Index across = sharing; across > 1; --across) {
       if (sharing % across) continue;
       const Index count = ceil_div(fewest, across) * across, rows = shape.rows * across / sharing;

@@ -17,7 +17,7 @@ constexpr Index kChannelsPerUnit = 32;     // Whole cache lines of a channels-la
 // Measured, the two break even at about the same place in every instruction set.
 bool is_faster_by_columns(const Shape& shape) {
   const Index break_even = greater(shape.rows + 1, 6);
-  return shape.count() > 0 && shape.inner <= lesser(break_even, kCachedColumns / 2);
+  return shape.elements() > 0 && shape.inner <= lesser(break_even, kCachedColumns / 2);
 }
 
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
@@ -69,7 +69,7 @@ struct Tiling {
   Index tiles_of_columns(Index enough_tiles, Processor processor) const {
     constexpr Index kLeastWholeRows = 1024;  // Fewer do not repay terms that leave the L1 cache.
     const Index sharing = threads / std::gcd(shape.groups, Index(threads));
-    const bool row_fits = shape.inner == 1 && shape.channels > 0 && shape.channels <= kMaxColumns;
+    const bool row_fits = shape.inner == 1 && shape.channels <= kMaxColumns;
     if (row_fits && should_leave_rows_uncut(processor, shape.rows / sharing)) return 1;
     const bool keeps_rows_whole = row_fits && shape.rows >= kLeastWholeRows;
     const Index fewest = keeps_rows_whole ? 1 : tiles_of_at_most(kCachedColumns / shape.inner);

@@ -289,6 +289,42 @@ def test_bad_options(options, message):
         SyncNDConv2d(4, 4, **{'kernel_size': 3, **options})
 
 
+@pytest.mark.filterwarnings('ignore:Initializing zero-element')
+@pytest.mark.parametrize('training', [True, False])
+@pytest.mark.parametrize(
+    'name, value',
+    [
+        *((name, 0) for name in ('in_channels', 'out_channels')),
+        *(('kernel_size', value) for value in (0, (3, 0), (3,))),
+        *(('stride', value) for value in (0, -1, (1, 0), (1, 1, 1))),
+        *(('padding', value) for value in (-1, 0.0, ())),
+        ('dilation', 0),
+    ],
+)
+def test_impossible_geometry_is_named_and_moves_nothing(name, value, training):
+    options = {'in_channels': 4, 'out_channels': 4, 'kernel_size': 3, name: value}
+    layer = SyncNDConv2d(**options).train(training)
+    before = snapshot(layer)
+    with pytest.raises(ValueError, match=f'{name}.* must be'):
+        layer(torch.randn(2, layer.in_channels, 12, 12))
+    assert_unchanged(layer, before)
+    assert layer.counter == 0
+
+
+@pytest.mark.parametrize('name', ['stride', 'padding', 'dilation'])
+@pytest.mark.parametrize('value', [2, (2,), [2, 2]])
+def test_geometry_in_each_form_that_conv2d_takes(name, value):
+    """Also set on a built layer, as code that dilates a backbone does."""
+    usual = SyncNDConv2d(8, 6, 3, **{name: (2, 2)})
+    built, changed = SyncNDConv2d(8, 6, 3, **{name: value}), SyncNDConv2d(8, 6, 3)
+    setattr(changed, name, value)
+    before, (x, dy) = snapshot(usual), batch(usual, 4, side=15)
+    expected = step(usual, x, dy)
+    for layer in built, changed:
+        layer.load_state_dict(before)
+        torch.testing.assert_close(step(layer, x, dy), expected, rtol=0, atol=0)
+
+
 def test_many_steps_warn():
     with pytest.warns(UserWarning, match='20 or fewer'):
         SyncND(4, n_iter=21)

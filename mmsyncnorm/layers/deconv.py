@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from mmengine.utils import to_2tuple
 from torch import Tensor, nn
 
 from ..core.checks import check_input
@@ -36,6 +37,15 @@ def scale_samples(x: Tensor, norm_type: str, eps: float) -> Tensor:
     if norm_type == 'l1norm':
         return x / (x.abs().mean(axes, keepdim=True) + eps)
     return (x - x.mean(axes, keepdim=True)) / (x.std(axes, keepdim=True) + eps)
+
+
+def _per_axis(name: str, given: Pair | tuple[int, ...], least: int) -> tuple[int, ...]:
+    values = tuple(to_2tuple(given))
+    if len(values) not in (1, 2) or any(isinstance(n, float) or n < least for n in values):
+        raise ValueError(
+            f'{name} must be a whole number of at least {least}, or a pair of them. Got {given!r}.'
+        )
+    return values[0], values[-1]
 
 
 def _with_weights(convolution: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
@@ -102,9 +112,18 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         self.counter = torch.zeros((), dtype=torch.int64, device='cpu')
 
     def _sampling(self, x: Tensor) -> Sampling:
-        step = tuple(self.sampling_stride * stride for stride in self.stride)
-        geometry = self.kernel_size, self.dilation, self.padding, step
-        sampling = Sampling(self.groups, self.running_cov_isqrt.size(-1), *geometry)  # type: ignore[arg-type]
+        """Checks the geometry, since the convolution would only once the buffers had moved."""
+        sizes = self.in_channels, self.out_channels, *self.kernel_size
+        if len(sizes) != 4 or min(sizes) < 1:
+            raise ValueError(
+                'in_channels, out_channels and the two sides of kernel_size must be at least 1. '
+                f'Got {self.in_channels}, {self.out_channels} and {self.kernel_size}.'
+            )
+        dilation = _per_axis('dilation', self.dilation, 1)
+        padding = _per_axis('padding', self.padding, 0)  # type: ignore[arg-type]
+        step = tuple(self.sampling_stride * n for n in _per_axis('stride', self.stride, 1))
+        geometry = self.kernel_size, dilation, padding, step
+        sampling = Sampling(self.groups, self.running_cov_isqrt.size(-1), *geometry)
         if x.dim() != 4 or any(count < 1 for count in sampling.positions(x)):
             raise ValueError(
                 f'SyncNDConv2d expected (N, C, H, W) or (C, H, W) input that, once padded, covers '

@@ -42,8 +42,9 @@ def children(pid):
 
 @pytest.mark.slow
 def test_the_demo_is_killed_resumes_and_beats_local_batch_norm(tmp_path):
-    command = ['tools/dist_train.sh', DIGITS, '2', '--work-dir', tmp_path, '--resume']
-    first = subprocess.Popen(command, cwd=ROOT, env=environment(), stdout=subprocess.DEVNULL)
+    command = [ROOT / 'tools/dist_train.sh', DIGITS, '2', '--work-dir', tmp_path, '--resume']
+    # Killed while it validates, mmengine leaves files in the current folder.
+    first = subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.DEVNULL)
     marker = tmp_path / 'last_checkpoint'
     while first.poll() is None and not (marker.exists() and marker.read_text()):
         time.sleep(0.05)

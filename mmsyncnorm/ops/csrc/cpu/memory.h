@@ -174,8 +174,9 @@ struct Memory {
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
   static constexpr Index kLineElements = kLineBytes / size_of(kDtype);
 
-  // Which element of a span a lane holds.
-  static INLINE int element_of(int half, int lane) {
+  // Which element of a span a lane holds, or each of a vector of lanes.
+  template <class Half, class Lane>
+  static INLINE Lane element_of(Half half, Lane lane) {
     return kAlternates ? 2 * lane + half : half * kLanes + lane;
   }
 
@@ -192,8 +193,7 @@ struct Memory {
   static INLINE Pair<Floats> presence(PartOfSpan span) {
     static constexpr float kCounting[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     const Floats lanes = WholeSpan{}.load<Floats>(reinterpret_cast<const char*>(kCounting), 0);
-    const Pair<Floats> elements =
-        both([&](int h) { return kAlternates ? 2 * lanes + float(h) : lanes + float(h * kLanes); });
+    const Pair<Floats> elements = both([&](int h) { return element_of(float(h), lanes); });
     return both([&](int h) { return elements[h] < float(span.count) ? broadcast(1) : Floats{}; });
   }
 

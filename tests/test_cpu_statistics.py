@@ -1,7 +1,6 @@
 """The CPU kernels' work for each channel, and its way to and from the lanes of their vectors."""
 
 import copy
-from functools import partial
 
 import backends
 import pytest
@@ -25,30 +24,20 @@ def test_each_column_has_its_own_channels_terms(name, dtype):
                 check_step(randomised(layer), x.to(dtype))
 
 
-def strided(name, layer):
-    vector = getattr(layer, name)
-    vector.data = vector.data.repeat_interleave(2)[::2]
-
-
-def frozen(name, layer):
-    getattr(layer, name).requires_grad_(False)
-
-
-# A strided vector has forward take the channels singly, and a missing gradient does so in backward.
-ONE_BY_ONE = {
-    **{f'strided {name}': partial(strided, name) for name in VECTORS},
-    **{f'frozen {name}': partial(frozen, name) for name in VECTORS[:2]},
-}
-
-
 @pytest.mark.parametrize('name', backends.CPU_KERNELS)
 @pytest.mark.parametrize('dtype', KERNEL_TYPES)
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
-@pytest.mark.parametrize('cause', ONE_BY_ONE)
+@pytest.mark.parametrize(
+    'cause, which',
+    [*(('strided', which) for which in VECTORS), ('frozen', 'weight'), ('frozen', 'bias')],
+)
 def test_channels_taken_together_have_the_bits_of_channels_taken_singly(
-    name, dtype, arrange, cause
+    name, dtype, arrange, cause, which
 ):
-    """A bad channel must not reach its neighbours."""
+    """A strided vector has forward take them singly, and a frozen one does so in backward.
+
+    A bad channel must not reach its neighbours.
+    """
     x, dy = torch.randn(2, 4, 39, 2, 2)
     bad = [0, 5, 18, 38]
     x[1, bad, 0, 1] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e30])
@@ -56,11 +45,16 @@ def test_channels_taken_together_have_the_bits_of_channels_taken_singly(
     x, dy = arrange(x.to(dtype)), dy.to(dtype)
     together = randomised(NaiveSyncBatchNorm2d(39, activation='leaky_relu'))
     singly, before = copy.deepcopy(together), snapshot(together)
-    ONE_BY_ONE[cause](singly)
+    vector = getattr(singly, which)
+    if cause == 'strided':
+        vector.data = vector.data.repeat_interleave(2)[::2]
+    else:
+        vector.requires_grad_(False)
     with backends.use(name):
         found, expected = step(together, x, dy), step(singly, x, dy)
-    shared = {key: found[key] for key in expected}
-    torch.testing.assert_close(shared, expected, rtol=0, atol=0, equal_nan=True)
+    if cause == 'frozen':
+        del found[f'd{which}']
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     is_bad = torch.isin(torch.arange(39), torch.tensor(bad))
     for result in found['y'], found['dx']:
         assert torch.equal(result.isnan(), is_bad.view(1, -1, 1, 1).expand_as(x))

@@ -112,7 +112,7 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         self.counter = torch.zeros((), dtype=torch.int64, device='cpu')
 
     def _sampling(self, x: Tensor) -> Sampling:
-        """Checks the geometry, since the convolution would only once the buffers had moved."""
+        """Also checks the geometry, since the convolution runs after the buffers have moved."""
         sizes = self.in_channels, self.out_channels, *self.kernel_size
         if len(sizes) != 4 or min(sizes) < 1:
             raise ValueError(

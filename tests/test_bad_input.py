@@ -11,6 +11,7 @@ from mmsyncnorm import (
     FusedInstanceNorm2d,
     InPlaceABNSync,
     NaiveSyncBatchNorm2d,
+    functional,
 )
 from mmsyncnorm.ops.backends import backend_for
 
@@ -85,6 +86,20 @@ def test_bad_state(family, name, value, kind, message):
 def test_bad_options(options, kind, message):
     with pytest.raises(kind, match=message):
         NaiveSyncBatchNorm2d(4, **options)
+
+
+@pytest.mark.parametrize(
+    'call',
+    [
+        partial(InPlaceABNSync, 4),
+        partial(EncodingSyncBatchNorm, 4, activation='leaky_relu'),
+        partial(functional.inplace_abn, GOOD, None, None, None, None),
+    ],
+)
+@pytest.mark.parametrize('slope, kind', [(torch.inf, ValueError), ('0.1', TypeError)])
+def test_a_bad_slope_is_called_by_its_name(call, slope, kind):
+    with pytest.raises(kind, match='slope .*must be'):
+        call(slope=slope)
 
 
 def test_eval_accepts_an_eps_of_zero_and_one_value():

@@ -35,7 +35,7 @@ def number(name: str, value: float) -> float:
 def activation_param_of(activation: str, param: float | None) -> float:
     if param is None:
         return 1.0 if activation == 'elu' else 0.01
-    return number('activation_param', param)
+    return number('The slope or activation_param', param)
 
 
 def _make_options(

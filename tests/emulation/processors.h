@@ -11,20 +11,23 @@ namespace emulation {
 struct Processor {
   std::string vendor;
   long l2_bytes;
-  std::string lacks;  // How the names of the features that it lacks begin.
+  bool has_avx512, has_vp2intersect;
 };
 
 inline const Processor& processor() {
   static const std::map<std::string, Processor> known = {
-      {"skylake", {"intel", 1 << 20, "avx512vp2intersect"}},
-      {"xeon", {"intel", 2 << 20, "avx512vp2intersect"}},
-      {"zen3", {"amd", 1 << 19, "avx512"}},
-      {"zen4", {"amd", 1 << 20, "avx512vp2intersect"}},
-      {"zen5", {"amd", 1 << 20, "amx"}}};
+      {"skylake", {"intel", 1 << 20, true, false}},
+      {"xeon", {"intel", 2 << 20, true, false}},
+      {"zen3", {"amd", 1 << 19, false, false}},
+      {"zen4", {"amd", 1 << 20, true, false}},
+      {"zen5", {"amd", 1 << 20, true, true}}};
   return known.at(std::getenv("EMULATED_PROCESSOR"));
 }
 
-inline bool supports(const std::string& feature) { return feature.find(processor().lacks) != 0; }
+inline bool supports(const std::string& feature) {
+  if (feature == "avx512vp2intersect") return processor().has_vp2intersect;
+  return feature == "avx2" || feature == "fma" || processor().has_avx512;
+}
 
 inline long setting(int name) {
   return name == _SC_LEVEL2_CACHE_SIZE ? processor().l2_bytes : sysconf(name);

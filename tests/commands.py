@@ -1,4 +1,4 @@
-"""Runs the project's tools as a user would."""
+"""Runs the project's tools as a user would, and builds the tests' own programs."""
 
 import os
 import re
@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
+
+from mmsyncnorm.ops import nvrtc
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,6 +30,13 @@ def run(*command, cwd=ROOT, **variables):
     done = subprocess.run(list(map(str, command)), cwd=cwd, env=env, timeout=900, **options)
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout
+
+
+def compiled(name, folder):
+    """Return the program of a C++ file that lies beside the tests and uses the kernels' headers."""
+    source = ROOT / 'tests' / name
+    run('g++', '-std=c++17', f'-I{nvrtc.SOURCE_DIR}', source, '-o', folder / source.stem)
+    return folder / source.stem
 
 
 def logged(name, output):

@@ -5,16 +5,15 @@ import json
 import math
 import random
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
 import backends
 import pytest
 import torch
+from commands import compiled
 from truth import KERNEL_TYPES, channels_last, check_step, joined, randomised, step
 
 import mmsyncnorm
-from mmsyncnorm.ops import nvrtc
 
 THREADS = [1, 2, 3, 4, 6, 7, 16, 48]
 CHANNELS = [1, 3, 18, 64, 255, 257, 512, 720, 1025, 1280, 1536, 2048, 2049, 2304, 4100]
@@ -48,11 +47,7 @@ class Tiling(NamedTuple):
 
 @pytest.fixture(scope='module')
 def tilings(tmp_path_factory):
-    program = tmp_path_factory.mktemp('tiling') / 'print_blocks'
-    source = Path(__file__).with_name('print_blocks.cpp')
-    subprocess.run(
-        ['g++', '-std=c++17', f'-I{nvrtc.SOURCE_DIR}', source, '-o', program], check=True
-    )
+    program = compiled('print_blocks.cpp', tmp_path_factory.mktemp('tiling'))
 
     def of(cases, processor=OTHER, output_address=0):
         text = '\n'.join(' '.join(map(str, (*shape, threads))) for shape, threads in cases)

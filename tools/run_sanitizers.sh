@@ -28,7 +28,7 @@ git ls-files -z | xargs -0 cp --parents -t "$copy"
   test_as zen5 tests/test_{properties,cpu_tiling,cpu_statistics,cuda_splits}.py \
     -k 'not gpu and not reference'
   for processor in skylake xeon zen3 zen4; do
-    test_as "$processor" tests/test_cpu_tiling.py -k 'each_limit or past_the_caches'
+    test_as "$processor" tests/test_cpu_tiling.py -k 'each_limit or (past_the_caches and not which)'
   done
 )
 

@@ -1,11 +1,10 @@
 """What the CPU kernels ask for ahead of time. A wrong address changes no result, only the speed."""
 
 import math
-import subprocess
 
 import pytest
 import torch
-from commands import compiled
+from commands import compiled, run
 
 LINE = 16  # Elements of float32.
 # Counts of streams, and how far each looks ahead, as in cpu/processor.h.
@@ -19,8 +18,7 @@ def trace(tmp_path_factory):
     program = compiled('print_walk.cpp', tmp_path_factory.mktemp('walk'))
 
     def of(walk, shape, block_channels, streams):
-        command = [program, walk, *map(str, (*shape, block_channels, *streams))]
-        lines = subprocess.check_output(command, text=True).splitlines()
+        lines = run(program, walk, *shape, block_channels, *streams).splitlines()
         return [tuple(map(int, line.split())) for line in lines]
 
     return of

@@ -48,7 +48,8 @@ INLINE void add_peers(const PeerSum& sum) {
          ++rank) {
       if (thread != rank || status == PeerStatus::fine) continue;
       volatile PeerReport& report = *sum.report;
-      report.rank = rank, report.tag = sum.tag;
+      report.rank = rank;
+      report.tag = sum.tag;
       __threadfence_system();
       report.status = Index(status);
     }

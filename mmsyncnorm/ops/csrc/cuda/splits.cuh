@@ -50,7 +50,9 @@ class Partials {
       return value == value ? __double_as_longlong(value) : kNan;
     };
     volatile long long* words = words_ + 2 * (Index(row) * stats_ + stat);
-    words[0] = bits(sums.first), words[1] = bits(sums.second);
+    // After a comma, the compiler would read the second volatile store back.
+    words[0] = bits(sums.first);
+    words[1] = bits(sums.second);
   }
 
   // Adds the rows begin, begin + step and so on. False if one is still missing at the deadline.

@@ -303,7 +303,8 @@ def test_bad_options(options, message):
 )
 def test_impossible_geometry_is_named_and_moves_nothing(name, value, training):
     options = {'in_channels': 4, 'out_channels': 4, 'kernel_size': 3, name: value}
-    layer = SyncNDConv2d(**options).train(training)
+    # Torch 2.1 leaves the bias of a convolution without inputs uninitialised, so it may hold NaN.
+    layer = randomised(SyncNDConv2d(**options)).train(training)
     before = snapshot(layer)
     with pytest.raises(ValueError, match=f'{name}.* must be'):
         layer(torch.randn(2, layer.in_channels, 12, 12))

@@ -28,6 +28,7 @@ def _serve(rank, size, store, backend, timeout, environment, pipe):
     dist.init_process_group(backend, f'file://{store}', timedelta(seconds=timeout), size, rank)
     while True:
         function, arguments = pickle.loads(pipe.recv_bytes())
+        torch.manual_seed(rank)  # The same draws in every run, whichever tests came before.
         try:
             result = function(rank, *arguments)
         except Exception as error:

@@ -21,7 +21,7 @@ FAMILIES = {
     'encoding': EncodingSyncBatchNorm,
     'instance': partial(FusedInstanceNorm2d, affine=True, track_running_stats=True),
 }
-GOOD = torch.randn(2, 4, 3, 3)
+GOOD = torch.randn(2, 4, 3, 3, generator=torch.Generator().manual_seed(0))
 INPUTS = {
     'rank': (torch.ones(2, 4, 1, 1, 1, 2), ValueError, 'got 6D input.*reshape'),
     'channels': (torch.ones(2, 5, 3, 3), ValueError, r'\(N, 4, ...\), got \(2, 5, 3, 3\).*movedim'),

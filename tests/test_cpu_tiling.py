@@ -168,11 +168,11 @@ def test_results_on_both_sides_of_each_limit(name, threads):
         ((1, 12_288, 64, 1), 1, [XEON]),  # 3 MiB
         ((1, 12_288, 64, 1), 2, []),
         ((1, 32_767, 64, 1), 1, [XEON]),
-        ((1, 32_768, 64, 1), 2, [XEON, ZEN5]),  # 8 MiB
+        ((1, 32_768, 64, 1), 2, [XEON, ZEN4, ZEN5]),  # 8 MiB
         ((1, 32_768, 64, 1), 3, []),
         ((1, 65_536, 50, 1), 1, []),  # Its rows are no whole lines.
-        ((1, 2, 64, 16_385), 2, [ZEN5]),
-        ((1, 8, 1024, 512), 1, [ZEN5]),
+        ((1, 2, 64, 16_385), 2, [ZEN4, ZEN5]),
+        ((1, 8, 1024, 512), 1, [ZEN4, ZEN5]),
         ((1, 8, 1024, 511), 1, []),
         ((1, 512, 16, 512), 1, []),  # By columns, whose blocks start anywhere in a line.
     ],

@@ -42,11 +42,9 @@ Streams best_streams([[maybe_unused]] Processor processor, [[maybe_unused]] cons
     return Streams{count, look_ahead_bytes / count / size_of(call.dtype)};
   };
 #ifdef __x86_64__
-  const bool is_zen = processor.family == Processor::zen4 || processor.family == Processor::zen5;
-  if (&kernels == &kAvx512 && is_zen) {  // Zen 5 wants few that look far.
+  if (&kernels == &kAvx512 && processor.family == Processor::zen5) {  // Wants few that look far.
     const bool is_channels_first = call.shape.inner > 1;
     if (!by_columns) return sharing(2, 4 * kKiB);
-    if (is_channels_first && processor.family == Processor::zen4) return sharing(4, 2 * kKiB);
     // Streams share the work on a column's terms, which pays where arithmetic is the limit: within
     // the L2 cache for channels-last float32, and otherwise within the L3.
     const Index cached_bytes = call.dtype == Dtype::float32 && !is_channels_first ? kMiB : 8 * kMiB;
@@ -54,7 +52,7 @@ Streams best_streams([[maybe_unused]] Processor processor, [[maybe_unused]] cons
   }
   if (&kernels == &kAvx2 && by_columns) return sharing(4, kKiB);  // Zen 3.
 #endif
-  return sharing(4, 2 * kKiB);  // A Xeon with AVX-512.
+  return sharing(4, 2 * kKiB);  // A Xeon with AVX-512, and Zen 4.
 }
 
 // Whether a thread with so many channels-last rows should read them uncut.
@@ -64,7 +62,7 @@ bool should_leave_rows_uncut(Processor processor, Index rows) {
 }
 
 // Writing past the caches saves reading each line first, but the next layer must then fetch it from
-// memory. So the limits were measured with that layer.
+// memory. So the limits were measured with that layer, except that Zen 4 borrows Zen 5's.
 bool should_bypass_caches(Processor processor, const Call& call, bool by_columns, Index threads) {
   const Shape& shape = call.shape;
   const Index size = size_of(call.dtype), bytes = bytes_of(call);
@@ -76,7 +74,8 @@ bool should_bypass_caches(Processor processor, const Call& call, bool by_columns
   // The ends of a plane go through the caches, which costs a small one more than it gains.
   const bool has_large_planes = !by_columns && shape.inner * size >= 2 * kKiB;
   constexpr Index kL3BytesPerCore = 4 * kMiB;
-  return processor.family == Processor::zen5 && (has_rows_of_lines || has_large_planes) &&
+  const bool gains = processor.family == Processor::zen4 || processor.family == Processor::zen5;
+  return gains && (has_rows_of_lines || has_large_planes) &&
          bytes >= greater(threads, 2) * kL3BytesPerCore;
 }
 

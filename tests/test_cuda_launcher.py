@@ -60,9 +60,9 @@ def test_alignment_and_extent_reach_every_variant():
     with backends.use(emulation.backend(compile=record)):
         for dtype in (torch.float32, torch.float16, torch.bfloat16):
             for offset in (0, 1, 2):
-                memory = torch.randn(12 * 8 * 49 + offset).to(dtype)[offset:]
-                whole, odd = memory[:1024].view(2, 8, 8, 8), memory.view(12, 8, 7, 7)
-                for x in (whole, whole.movedim(-1, 1), odd[:2], odd):
+                memory = torch.randn(1024 + offset).to(dtype)[offset:]
+                whole = memory.view(2, 8, 8, 8)
+                for x in (whole, whole.movedim(-1, 1), memory[:784].view(2, 8, 7, 7)):
                     check_step(randomised(NaiveSyncBatchNorm2d(8, activation='elu')), x)
     assert used == set(nvrtc.VARIANTS)
 

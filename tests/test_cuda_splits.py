@@ -38,7 +38,7 @@ def check(layer, *tensors):
 @each_type
 @each_layout
 @pytest.mark.parametrize('ordinal', [0, 1], ids=['few multiprocessors', 'many'])
-@pytest.mark.parametrize('shape', [(3, 64, 47, 45), (4, 1, 500, 512), (300, 16, 7, 7)], ids=str)
+@pytest.mark.parametrize('shape', [(3, 64, 47, 45), (4, 1, 500, 512)], ids=str)
 def test_emulated_blocks_that_never_meet(ordinal, shape, dtype, arrange):
     tensors, runs = draw(shape, dtype, arrange, 'cpu'), []
     with backends.use(emulation.backend(ordinal)):
@@ -61,29 +61,6 @@ def test_any_rows_and_planes_are_covered_once(name):
             family = chance.choice([NaiveSyncBatchNorm2d, FusedInstanceNorm2d][: 1 + (rows < 9)])
             layer = family(shape[1], affine=True, activation='elu')
             check(layer, *tensors[: chance.randint(2, 3)])
-
-
-@pytest.mark.parametrize('name', ['emulation', 'emulation-two-kernels', backends.GPU])
-def test_short_planes_that_share_packs_keep_their_own_statistics(name):
-    layouts = []
-    with backends.use(name) as device:
-        for seed in range(CASES // 4):
-            chance = random.Random(seed)
-            inner = chance.choice([5, 7, 9, 10, 12, 25, 49, 127, 129, 196, 254, 508])
-            shape = (
-                int(2 ** chance.uniform(11.5, 15)) // inner,
-                chance.choice([8, 12, 24]),
-                1,
-                inner,
-            )
-            dtype = chance.choice([torch.float32, torch.bfloat16])
-            x, *others = draw(shape, dtype, torch.clone, device)
-            x += torch.arange(shape[1], device=device)[:, None, None] % 3 * 4
-            check(
-                NaiveSyncBatchNorm2d(shape[1], activation='elu'), x, *others[: chance.randint(1, 2)]
-            )
-            layouts.append(NativePasses(x, False, None, int).cuda_variant[2])
-    assert layouts.count(nvrtc.JOINED) > len(layouts) / 2
 
 
 @backends.needs_gpu

@@ -22,7 +22,7 @@ class Variant(NamedTuple):
         return [f'-DVARIANT_{name.upper()}={value}' for name, value in self._asdict().items()]
 
 
-PLANES, INTERLEAVED, RAGGED, JOINED = range(4)  # Of csrc/cuda/grid.h.
+PLANES, INTERLEAVED, RAGGED = range(3)  # Of csrc/cuda/grid.h.
 # Every variant that the launcher can ask for. The widest packs have 16 bytes.
 VARIANTS = [
     Variant(dtype, width, layout)
@@ -31,7 +31,6 @@ VARIANTS = [
         PLANES: (widest, 1),
         INTERLEAVED: (widest, 2, 1),
         RAGGED: (widest,),
-        JOINED: (widest,),
     }.items()
     for width in widths
 ]

@@ -11,8 +11,8 @@ from .reference import ReferencePasses
 
 Bind = Callable[[Tensor, bool], Passes]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
-# Together they need every CUDA variant. A GPU splits their channels over several blocks.
-SHAPES = [(4, 16, 96, 104), (4, 6, 97, 98), (3, 5, 61, 63), (192, 8, 7, 7)]
+# Each needs other CUDA kernels, in either layout. A GPU splits their channels over several blocks.
+SHAPES = [(4, 16, 96, 104), (4, 6, 97, 98), (3, 5, 61, 63)]
 # Activation, per sample, backward from the output, residual.
 _CASES = [
     (ELU, False, False, False),

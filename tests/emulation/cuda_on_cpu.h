@@ -41,12 +41,6 @@ inline unsigned shared_address(unsigned offset) { return offset; }
 inline void* at_shared_address(unsigned address) { return shared_memory() + address; }
 void end_group_of_copies();
 inline void prefetch(const void*) {}
-inline void load_pair(const long long* from, long long& first, long long& second) {
-  first = from[0], second = from[1];
-}
-inline void store_pair(long long* to, long long first, long long second) {
-  to[0] = first, to[1] = second;
-}
 void pause();
 long long nanoseconds();
 

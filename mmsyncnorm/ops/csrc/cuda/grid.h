@@ -11,8 +11,7 @@ constexpr int kBlocksPerMultiprocessor = 4;  // What the registers allow.
 enum class Layout : int {
   planes,       // All of a pack belongs to one statistic.
   interleaved,  // Each element belongs to another.
-  ragged,       // As planes, but the packs at a plane's ends reach into its neighbours.
-  joined        // Short planes, a few of which together are whole packs. A pack has parts of two.
+  ragged        // As planes, but the packs at a plane's ends reach into its neighbours.
 };
 
 // One compilation of kernels.cu.
@@ -22,10 +21,8 @@ struct Variant {
   Layout layout;
 
   INLINE constexpr int pack_bytes() const { return width * size_of(dtype); }
-  // Separate sums that a thread keeps.
-  INLINE constexpr int lanes() const {
-    return layout == Layout::interleaved || layout == Layout::joined ? width : 1;
-  }
+  // Statistics that one thread serves.
+  INLINE constexpr int lanes() const { return layout == Layout::interleaved ? width : 1; }
 };
 
 // What one direction needs of a block's shared memory: first scratch, then a ring of slots. A slot
@@ -65,18 +62,17 @@ struct Path {
   Index step;           // In elements.
 };
 
-// A column is every pack of one statistic or, where they are interleaved or joined, of the fewest
-// statistics that fill whole packs. A tile is `columns` of them, and a block puts `members` threads
-// on each. Long tiles are cut into `splits`, each with a block of its own.
+// A column is every pack of one statistic or, where they are interleaved, of one pack's worth of
+// statistics. A tile is `columns` of them, and a block puts `members` threads on each. Long tiles
+// are cut into `splits`, each with a block of its own.
 struct Grid {
   int columns, members;
-  int stats;              // Of a tile.
   int team;               // Threads that add up one statistic's sums. At most a warp.
   int slots, final_slot;  // Of the ring. The second gets the last batch.
   unsigned tiles, splits;
   bool relayed;  // So many partial sums that each block adds only some, and passes them on.
   Path path;
-  Sums* partials;  // [tiles, splits + 1, stats]. The last row is for relayed sums.
+  Sums* partials;  // [tiles, splits + 1, statistics of a tile]. The last row is for relayed sums.
 };
 
 // Whether normalize can move the running buffers itself: no thread needs what another writes.

@@ -51,19 +51,6 @@ INLINE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Two volatile words in one access. Each of them is atomic, and the pair need not be.
-INLINE void load_pair(const long long* from, long long& first, long long& second) {
-  asm volatile("ld.volatile.global.v2.b64 {%0, %1}, [%2];"
-               : "=l"(first), "=l"(second)
-               : "l"(from)
-               : "memory");
-}
-
-INLINE void store_pair(long long* to, long long first, long long second) {
-  asm volatile("st.volatile.global.v2.b64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second)
-               : "memory");
-}
-
 INLINE Index nanoseconds() {
   Index time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));

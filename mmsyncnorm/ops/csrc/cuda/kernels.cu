@@ -6,13 +6,12 @@
 namespace mmsyncnorm::cuda {
 
 // One thread has each statistic's terms, and the threads of its column copy them.
-INLINE void share_terms(const Shape& shape, const Grid& grid, const Tile& tile,
-                        const Terms<float>& own, Terms<float> (&mine)[kLanes]) {
+INLINE void share_terms(const Tile& tile, const Terms<float>& own, Terms<float> (&mine)[kLanes]) {
   Terms<float>* shared = reinterpret_cast<Terms<float>*>(shared_memory());
   __syncthreads();
   shared[threadIdx.x] = own;
   __syncthreads();
-  for_each_lane([&](int lane) { mine[lane] = shared[tile.served_by(shape, grid, lane)]; });
+  for_each_lane([&](int lane) { mine[lane] = shared[tile.column * kLanes + lane]; });
 }
 
 template <class Passes>
@@ -21,9 +20,8 @@ INLINE bool reduce(const Call& call, const Grid& grid, const Tile& tile, const W
   ring.start(walk);
   if (blockIdx.x == 0 && threadIdx.x == 0 && call.message) store_header(call);
   return pool(grid, tile, call.stages & kMap, [&](unsigned split) {
-    const Tile part = tile.at_split(split);
-    if (split != tile.split) ring.start(Walk(call.shape, grid, part));
-    return Passes::reduce(call, grid, part, ring);
+    if (split != tile.split) ring.start(Walk(call.shape, grid, tile, split));
+    return Passes::reduce(call, grid, tile, ring);
   });
 }
 
@@ -33,7 +31,7 @@ INLINE void run(const Call& call, const Grid& grid) {
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
   // A map on its own starts where the reduction ended, which is still in the L2 cache.
   const Tile tile(call.shape, grid, reduces ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-  const Walk walk(call.shape, grid, tile);
+  const Walk walk(call.shape, grid, tile, tile.split);
   const bool ring_is_filled = reduces && reduce<Passes>(call, grid, tile, walk);
   if (!maps && grid.splits > 1) return;
 
@@ -53,7 +51,7 @@ INLINE void run(const Call& call, const Grid& grid) {
 
   Terms<float> own{}, terms[kLanes];
   if (tile.has_stat) own = Maths::map_terms(call, tile.stat, sums_of(threadIdx.x), tile.split == 0);
-  share_terms(call.shape, grid, tile, own, terms);
+  share_terms(tile, own, terms);
   Passes::map(call, terms, ring);
 }
 
@@ -62,7 +60,7 @@ template <class Maths>
 INLINE void add_partials(const Call& call, const Grid& grid) {
   const Team team(kWarp);
   const Index stat = Index(blockIdx.x) * (kThreads / kWarp) + team.number;
-  const Index stats = grid.stats;
+  const Index stats = grid.columns * kLanes;
   const Sums* partials = grid.partials + stat / stats * (grid.splits + 1) * stats + stat % stats;
   Sums sums{};
   if (stat < call.shape.stats()) {

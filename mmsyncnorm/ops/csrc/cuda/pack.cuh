@@ -9,7 +9,6 @@ constexpr Dtype kDtype = Dtype(VARIANT_DTYPE);
 constexpr int kWidth = VARIANT_WIDTH;
 constexpr Layout kLayout = Layout(VARIANT_LAYOUT);
 constexpr bool kInterleaved = kLayout == Layout::interleaved, kRagged = kLayout == Layout::ragged;
-constexpr bool kJoined = kLayout == Layout::joined;
 
 INLINE constexpr Variant variant() { return {kDtype, kWidth, kLayout}; }
 constexpr int kLanes = variant().lanes();
@@ -17,7 +16,7 @@ constexpr int kLanes = variant().lanes();
 template <class Visit>
 INLINE void for_each_element(Visit visit) {
 #pragma unroll
-  for (int element = 0; element < kWidth; ++element) visit(element, kLanes > 1 ? element : 0);
+  for (int element = 0; element < kWidth; ++element) visit(element, kInterleaved ? element : 0);
 }
 
 template <class Visit>

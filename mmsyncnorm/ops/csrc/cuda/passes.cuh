@@ -38,18 +38,18 @@ struct ForwardPasses {
           float sum[kLanes] = {}, square[kLanes] = {};
           for_each_element([&](int element, int lane) {
             const float centred = place.has(element) ? x[element] - mine[lane].pivot : 0.f;
-            (kLanes > 1 ? sums : sum)[lane] += centred;
-            (kLanes > 1 ? squares : square)[lane] += centred * centred;
+            (kInterleaved ? sums : sum)[lane] += centred;
+            (kInterleaved ? squares : square)[lane] += centred * centred;
           });
-          if (kLanes == 1) sums[0] += sum[0], squares[0] += square[0];
+          if (!kInterleaved) sums[0] += sum[0], squares[0] += square[0];
           count += place.size();
         },
         // Packs with many values of one statistic also move the pivot whenever the count doubles.
         [&](int packs) {
-          if (packs % kRun == 0 || (kLanes == 1 && (packs & (packs - 1)) == 0)) settle();
+          if (packs % kRun == 0 || (!kInterleaved && (packs & (packs - 1)) == 0)) settle();
         });
     settle();
-    return add_over_block(call.shape, grid, tile, mine);
+    return add_over_block(grid, tile, mine);
   }
 
   static INLINE void map(const Call& call, const Terms<float> (&terms)[kLanes],
@@ -105,11 +105,9 @@ struct BackwardPasses {
   static INLINE Sums reduce(const Call& call, const Grid& grid, const Tile& tile,
                             Ring<true, false>& ring) {
     Terms<float> terms[kLanes] = {};
-    if (tile.has_column())
-      for_each_lane([&](int lane) {
-        const unsigned stat = tile.first_stat + tile.served_by(call.shape, grid, lane);
-        terms[lane] = Backward::reduce_terms(call, stat);
-      });
+    if (tile.stat_of(0) < call.shape.stats())
+      for_each_lane(
+          [&](int lane) { terms[lane] = Backward::reduce_terms(call, tile.stat_of(lane)); });
     if (tile.has_stat)
       prefetch(&table_at(call, kInvstd, tile.stat)), prefetch(&table_at(call, kOffset, tile.stat));
     Products mine[kLanes] = {}, fresh[kLanes] = {};
@@ -123,10 +121,10 @@ struct BackwardPasses {
             Products own{};
             for_each_element([&](int element, int lane) {
               if (!place.has(element)) return;
-              (kLanes > 1 ? fresh[lane] : own)
+              (kInterleaved ? fresh[lane] : own)
                   .add(rule.gradient(terms[lane], saved[element], dy[element]));
             });
-            if (kLanes == 1) fresh[0].add(own);
+            if (!kInterleaved) fresh[0].add(own);
           },
           [&](int packs) {
             if (packs % kRun == 0) settle();
@@ -143,7 +141,7 @@ struct BackwardPasses {
         sum(rule, [](const Place&, const Pack& dy, Pack&) { return dy; });
       });
     settle();
-    return add_over_block(call.shape, grid, tile, mine);
+    return add_over_block(grid, tile, mine);
   }
 
   static INLINE Pack gate_residual(const Call& call, const Place& place, const Pack dy) {

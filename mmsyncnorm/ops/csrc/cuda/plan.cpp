@@ -30,23 +30,10 @@ int power_of_two_from(Index wanted, int most) {
   return power;
 }
 
-Index stats_in_column(const Shape& shape, const Variant& variant) {
-  return variant.lanes() / std::gcd(shape.inner, Index(variant.lanes()));
-}
-
-// Joined planes count as one.
 Index packs_in_plane(const Shape& shape, const Variant& variant) {
-  if (variant.layout == Layout::interleaved || variant.layout == Layout::joined)
-    return stats_in_column(shape, variant) * shape.inner / variant.width;
+  if (variant.layout == Layout::interleaved) return 1;
   const Index furthest_start = variant.width - std::gcd(shape.inner, Index(variant.width));
   return ceil_div(furthest_start + shape.inner, variant.width);
-}
-
-// A block spans the joined planes, and has enough rows to pay for the sums of its lanes.
-bool suits_joining(const Shape& shape, const Variant& joined) {
-  const Index packs = packs_in_plane(shape, joined);
-  return shape.inner >= joined.width && packs <= kThreads &&
-         shape.rows * packs >= kThreads * kLeastSteps;
 }
 
 // The fewest threads that cover a column in `steps`, spread out to fill their blocks.
@@ -55,8 +42,8 @@ Path path_for(const Shape& shape, const Variant& variant, Index steps, int membe
   const Index line = kLineBytes / variant.pack_bytes();
   const Index threads_down = ceil_div(rows, steps) * plane;
   const Index threads_along = rows * lesser(ceil_div(plane, steps * line) * line, plane);
-  const bool goes_down = plane == 1 || variant.layout == Layout::joined ||
-                         ceil_div(threads_down, members) < ceil_div(threads_along, members);
+  const bool goes_down =
+      plane == 1 || ceil_div(threads_down, members) < ceil_div(threads_along, members);
   const Index threads = ceil_div(goes_down ? threads_down : threads_along, members) * members;
   const Index down = goes_down ? lesser(threads / plane, rows) : rows;
   const Index across = goes_down || threads >= rows * plane ? plane : threads / rows / line * line;
@@ -97,7 +84,6 @@ int interleaved_members(const Shape& shape, const Variant& variant, int bytes) {
 
 // Threads on one column.
 int members_for(const Shape& shape, const Variant& variant, Index steps) {
-  if (variant.layout == Layout::joined) return kThreads;
   if (variant.layout != Layout::interleaved) {
     const Index length = shape.rows * packs_in_plane(shape, variant);
     if (length >= kThreads * kUsualSteps) return kThreads;
@@ -115,18 +101,18 @@ Plan lay_out(const Shape& shape, const Staging& staging, const Room& room, int m
              const Path& path, bool is_whole) {
   Grid grid{};
   grid.members = members, grid.columns = kThreads / members, grid.path = path;
-  grid.stats = int(grid.columns * stats_in_column(shape, staging.variant));
-  const Index tiles = ceil_div(shape.stats(), grid.stats);
+  const Index tile_stats = grid.columns * staging.variant.lanes();
+  const Index tiles = ceil_div(shape.stats(), tile_stats);
   const Index splits = ceil_div(Index(path.across) * path.down, members);
   if (tiles * splits > kMostBlocks) throw too_large();
   const Index batches = greater(ceil_div(path.steps, staging.batch()), 1);
   grid.tiles = unsigned(tiles), grid.splits = unsigned(splits);
   grid.slots = int(lesser(batches, is_whole ? room.slots : staging.least_slots()));
   grid.final_slot = int((batches - 1) % grid.slots);
-  grid.team = int(lesser(kWarp, kThreads / grid.stats));
+  grid.team = int(lesser(kWarp, kThreads / tile_stats));
   grid.relayed = grid.team < kWarp && splits > kMostSumsPerThread * grid.team;
   return {grid, staging.scratch_bytes() + Index(grid.slots) * staging.slot_bytes(),
-          splits > 1 ? tiles * (splits + 1) * grid.stats : 0, is_whole};
+          splits > 1 ? tiles * (splits + 1) * tile_stats : 0, is_whole};
 }
 
 }  // namespace
@@ -141,9 +127,6 @@ Variant variant_for(const Shape& shape, Dtype dtype, Index address_bits) {
     return {dtype, width, Layout::interleaved};
   }
   if (fits(shape.inner, widest)) return {dtype, widest, Layout::planes};
-  if (const Variant joined{dtype, widest, Layout::joined};
-      fits(shape.channels * shape.inner, widest) && suits_joining(shape, joined))
-    return joined;
   // The last pack must not reach past the tensor.
   if (2 * shape.inner >= widest && shape.inner < kLongestPlane && fits(shape.elements(), widest))
     return {dtype, widest, Layout::ragged};
@@ -154,7 +137,7 @@ Plan plan_for(const Properties& device, const Shape& shape, const Variant& varia
               bool may_be_whole) {
   const Staging staging{variant, backward, device.has_async_copies};
   const Room room = room_on(device, staging);
-  const Index columns = shape.stats() / stats_in_column(shape, variant);
+  const Index columns = shape.stats() / variant.lanes();
   const Index length = shape.rows * packs_in_plane(shape, variant);
 
   // One wave of blocks fills the card. A block with both stages takes only what its ring holds.

@@ -87,40 +87,20 @@ struct Team {
   }
 };
 
-// Calls visit(lane, thread) for this thread's share of the lanes that serve its team's statistic.
-template <class Visit>
-INLINE void for_each_source(const Shape& shape, const Grid& grid, const Tile& tile,
-                            const Team& team, Visit visit) {
-  if constexpr (kJoined) {
-    const unsigned inner = shape.inner, across = grid.path.across,
-                   first = tile.position_of(grid, 0);
-    const unsigned begin = team.number * inner;
-    for (unsigned element = begin + team.member; element < begin + inner; element += team.size) {
-      const unsigned position = element / kWidth;
-#pragma unroll 1
-      for (int thread = position + (position < first ? across : 0) - first; thread < kThreads;
-           thread += across)
-        visit(element % kWidth, thread);
-    }
-  } else {
-    const int column = team.number / kLanes, lane = team.number % kLanes;
-#pragma unroll 4
-    for (int member = team.member; member < grid.members; member += team.size)
-      visit(lane, kInterleaved ? member * grid.columns + column : column * grid.members + member);
-  }
-}
-
 // Returns the block's sums of the statistic that has this thread's team number.
 template <class Accumulator>
-INLINE Sums add_over_block(const Shape& shape, const Grid& grid, const Tile& tile,
-                           const Accumulator (&mine)[kLanes]) {
+INLINE Sums add_over_block(const Grid& grid, const Tile& tile, const Accumulator (&mine)[kLanes]) {
   for_each_lane([&](int lane) { mine[lane].put(lane); });
   __syncthreads();
   const Team team(grid.team);
+  const int column = team.number / kLanes, lane = team.number % kLanes;
   Accumulator total{};
-  if (team.number < tile.stats)
-    for_each_source(shape, grid, tile, team,
-                    [&](int lane, int thread) { total.add(Accumulator::get(lane, thread)); });
+  if (team.number < tile.stats) {
+#pragma unroll 4
+    for (int member = team.member; member < grid.members; member += team.size)
+      total.add(Accumulator::get(
+          lane, kInterleaved ? member * grid.columns + column : column * grid.members + member));
+  }
   return team.add(total.widened());
 }
 

@@ -16,14 +16,14 @@ constexpr long long kMissing = -1;
 INLINE void mark_missing(const Grid& grid) {
   const Index at = Index(blockIdx.x) * kThreads + threadIdx.x;
   const double missing = __longlong_as_double(kMissing);
-  if (at < Index(grid.tiles) * (grid.splits + 1) * grid.stats)
+  if (at < Index(grid.tiles) * (grid.splits + 1) * grid.columns * kLanes)
     grid.partials[at] = {missing, missing};
 }
 
 class Partials {
   static constexpr long long kNan = 0x7ff8000000000000;
   static constexpr int kAtOnce = 4;
-  long long* words_;
+  volatile long long* words_;
   int stats_;
 
   // Whether all have come. Rows past the end give zero.
@@ -31,8 +31,8 @@ class Partials {
     bool complete = true;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i, row += step) {
-      long long first = 0, second = 0;
-      if (row < end) load_pair(words_ + 2 * (row * stats_ + stat), first, second);
+      const volatile long long* words = words_ + 2 * (row * stats_ + stat);
+      const long long first = row < end ? words[0] : 0, second = row < end ? words[1] : 0;
       complete &= (first != kMissing) & (second != kMissing);
       parts[i] = {__longlong_as_double(first), __longlong_as_double(second)};
     }
@@ -49,7 +49,10 @@ class Partials {
     const auto bits = [](double value) {
       return value == value ? __double_as_longlong(value) : kNan;
     };
-    store_pair(words_ + 2 * (Index(row) * stats_ + stat), bits(sums.first), bits(sums.second));
+    volatile long long* words = words_ + 2 * (Index(row) * stats_ + stat);
+    // After a comma, the compiler would read the second volatile store back.
+    words[0] = bits(sums.first);
+    words[1] = bits(sums.second);
   }
 
   // Adds the rows begin, begin + step and so on. False if one is still missing at the deadline.

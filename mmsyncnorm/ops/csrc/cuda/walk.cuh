@@ -13,7 +13,7 @@ struct Tile {
   bool has_stat;
 
   INLINE Tile(const Shape& shape, const Grid& grid, unsigned block)
-      : number(block / grid.splits), split(block % grid.splits), stats(grid.stats) {
+      : number(block / grid.splits), split(block % grid.splits), stats(grid.columns * kLanes) {
     const int thread = threadIdx.x, side = kInterleaved ? grid.columns : grid.members;
     const int along = thread & (side - 1), across = thread >> __popc(side - 1);
     column = kInterleaved ? along : across, member = kInterleaved ? across : along;
@@ -21,24 +21,7 @@ struct Tile {
     filled = min(stats, int(shape.stats()) - int(first_stat)), has_stat = thread < filled;
   }
 
-  INLINE Tile at_split(unsigned other) const {
-    Tile tile = *this;
-    return tile.split = other, tile;
-  }
-
-  INLINE bool has_column() const { return column * kLanes < filled; }
-
-  // With joined planes, which of their packs in each row a thread of this block takes.
-  INLINE unsigned position_of(const Grid& grid, int thread) const {
-    return (split * kThreads + thread) % grid.path.across;
-  }
-
-  // Which of the tile's statistics one of this thread's lanes serves.
-  INLINE int served_by(const Shape& shape, const Grid& grid, int lane) const {
-    if constexpr (!kJoined) return column * kLanes + lane;
-    const unsigned element = position_of(grid, threadIdx.x) * kWidth, inner = shape.inner;
-    return element / inner + (element % inner + lane >= inner);
-  }
+  INLINE unsigned stat_of(int lane) const { return first_stat + column * kLanes + lane; }
 };
 
 // A thread's position on its path.
@@ -64,17 +47,16 @@ struct Walk {
   Cursor first;
   int packs;
 
-  INLINE Walk(const Shape& shape, const Grid& grid, const Tile& tile) {
+  INLINE Walk(const Shape& shape, const Grid& grid, const Tile& tile, unsigned split) {
     const Path& path = grid.path;
-    const unsigned thread = tile.split * grid.members + tile.member;
-    const unsigned stat = tile.first_stat + tile.column * kLanes;
+    const unsigned thread = split * grid.members + tile.member, stat = tile.stat_of(0);
     const unsigned row = kInterleaved ? thread : thread / path.across;
     const unsigned position = kInterleaved ? 0 : thread - row * path.across;
     const Index group = shape.groups == 1 ? 0 : stat / unsigned(shape.channels);
     const Index plane = (group * (shape.rows - 1) + row) * shape.channels + stat;
     first = {plane * (kInterleaved ? 1 : shape.inner) + Index(position) * kWidth, int(position)};
     const bool ends_early = (path.goes_down ? row : position) >= path.last_reach;
-    packs = tile.has_column() && row < path.down ? path.steps - ends_early : 0;
+    packs = tile.column * kLanes < tile.filled && row < path.down ? path.steps - ends_early : 0;
   }
 };
 

@@ -32,10 +32,10 @@ def run(*command, cwd=ROOT, **variables):
     return done.stdout
 
 
-def compiled(name, folder):
+def compiled(name, folder, *flags):
     """Return the program of a C++ file that lies beside the tests and uses the kernels' headers."""
     source = ROOT / 'tests' / name
-    run('g++', '-std=c++17', f'-I{nvrtc.SOURCE_DIR}', source, '-o', folder / source.stem)
+    run('g++', '-std=c++17', f'-I{nvrtc.SOURCE_DIR}', *flags, source, '-o', folder / source.stem)
     return folder / source.stem
 
 

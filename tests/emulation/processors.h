@@ -1,5 +1,6 @@
 // Has cpu/run.cpp find the processor that EMULATED_PROCESSOR names.
 #pragma once
+#include <cpuid.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -11,21 +12,21 @@ namespace emulation {
 struct Processor {
   std::string vendor;
   long l2_bytes;
-  bool has_avx512, has_vp2intersect;
+  bool has_avx512;
+  unsigned signature;  // CPUID's family, model and stepping.
 };
 
 inline const Processor& processor() {
   static const std::map<std::string, Processor> known = {
-      {"skylake", {"intel", 1 << 20, true, false}},
-      {"xeon", {"intel", 2 << 20, true, false}},
-      {"zen3", {"amd", 1 << 19, false, false}},
-      {"zen4", {"amd", 1 << 20, true, false}},
-      {"zen5", {"amd", 1 << 20, true, true}}};
+      {"skylake", {"intel", 1 << 20, true, 0x50654}},
+      {"xeon", {"intel", 2 << 20, true, 0x806f8}},
+      {"zen3", {"amd", 1 << 19, false, 0xa00f11}},
+      {"zen4", {"amd", 1 << 20, true, 0xa10f11}},
+      {"zen5", {"amd", 1 << 20, true, 0xb00f21}}};
   return known.at(std::getenv("EMULATED_PROCESSOR"));
 }
 
 inline bool supports(const std::string& feature) {
-  if (feature == "avx512vp2intersect") return processor().has_vp2intersect;
   return feature == "avx2" || feature == "fma" || processor().has_avx512;
 }
 
@@ -37,4 +38,5 @@ inline long setting(int name) {
 
 #define __builtin_cpu_is(name) (emulation::processor().vendor == name)
 #define __builtin_cpu_supports emulation::supports
+#define __get_cpuid(leaf, eax, ...) (*(eax) = emulation::processor().signature)
 #define sysconf emulation::setting

@@ -1,6 +1,9 @@
 // How each kind of processor is best fed. Each choice was measured on the one that it names.
 #pragma once
 #include <unistd.h>
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
 
 #include "kernels.h"
 
@@ -14,16 +17,23 @@ struct Processor {
   Index l2_bytes;  // Of one core, or 0 if unknown.
 };
 
+#ifdef __x86_64__
+// The "cpu family" of /proc/cpuinfo. Compilers older than a processor have no name for it.
+unsigned family_number() {
+  unsigned signature = 0, unused;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  return (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+}
+#endif
+
 Processor this_processor() {
   static const Processor found = [] {
     Processor processor{};
 #ifdef __x86_64__
     if (__builtin_cpu_is("intel")) processor.family = Processor::intel;
     if (__builtin_cpu_is("amd")) processor.family = Processor::zen3;  // Or an older one.
-    // Zen 5 brought this instruction, and compilers older than it know it by no other name.
     if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512f"))
-      processor.family =
-          __builtin_cpu_supports("avx512vp2intersect") ? Processor::zen5 : Processor::zen4;
+      processor.family = family_number() >= 26 ? Processor::zen5 : Processor::zen4;
 #endif
 #ifdef __GLIBC__
     processor.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);

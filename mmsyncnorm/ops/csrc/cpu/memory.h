@@ -148,6 +148,31 @@ INLINE Shorts to_float16(const Pair<Floats>& values) {
 #endif
 }
 
+template <class Span>
+INLINE Pair<Floats> load_float16(const char* from, Span span) {
+  return from_float16(span.template load<Shorts>(from, 0));
+}
+
+template <class Span>
+INLINE void store_float16(char* to, Span span, const Pair<Floats>& values) {
+  span.store(to, 0, to_float16(values));
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// Half by half, since shuffles between the halves would compete with the conversions.
+INLINE Pair<Floats> load_float16(const char* from, WholeSpan span) {
+  return both([&](int h) -> Floats {
+    return _mm256_cvtph_ps(span.load<__m128i>(from + h * sizeof(__m128i), 0));
+  });
+}
+
+INLINE void store_float16(char* to, WholeSpan span, const Pair<Floats>& values) {
+  for_each_half([&](int h) {
+    span.store(to + h * sizeof(__m128i), 0, _mm256_cvtps_ph(values[h], _MM_FROUND_TO_NEAREST_INT));
+  });
+}
+#endif
+
 // Even and odd elements, which takes no shuffle.
 INLINE Pair<Floats> from_bfloat16(Shorts bits) {
   return {Floats(Words(bits) << 16), Floats(Words(bits) & 0xffff0000)};
@@ -204,7 +229,7 @@ struct Memory {
       return both(
           [&](int h) { return span.template load<Floats>(from + h * sizeof(Floats), h * kLanes); });
     else if constexpr (kDtype == Dtype::float16)
-      return from_float16(span.template load<Shorts>(from, 0));
+      return load_float16(from, span);
     else
       return from_bfloat16(span.template load<Shorts>(from, 0));
   }
@@ -214,8 +239,10 @@ struct Memory {
     char* to = static_cast<char*>(tensor) + at * size_of(kDtype);
     if constexpr (kDtype == Dtype::float32)
       span.store(to, 0, values[0]), span.store(to + sizeof(Floats), kLanes, values[1]);
+    else if constexpr (kDtype == Dtype::float16)
+      store_float16(to, span, values);
     else
-      span.store(to, 0, kDtype == Dtype::float16 ? to_float16(values) : to_bfloat16(values));
+      span.store(to, 0, to_bfloat16(values));
   }
 
   // Integer arithmetic, since the address may lie past the tensor.

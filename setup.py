@@ -13,7 +13,8 @@ OPENMP = ['-fopenmp'] if sys.platform == 'linux' else []
 QUIET = '-Wno-maybe-uninitialized'  # GCC 12 warns about its own AVX-512 header.
 # Only these files may use wider instructions. cpu/run.cpp picks among them at run time.
 INSTRUCTION_SETS = {
-    'x86_avx2.cpp': ['-mavx2', '-mfma', '-mf16c'],
+    # Untuned, GCC 9 and 10 cut each unaligned load and store in two.
+    'x86_avx2.cpp': ['-mavx2', '-mfma', '-mf16c', '-mtune=haswell'],
     'x86_avx512.cpp': ['-mavx512f', '-mavx512bw', '-mavx512vl', '-mavx512dq', '-mfma', QUIET],
 }
 

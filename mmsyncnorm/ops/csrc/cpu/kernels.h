@@ -4,6 +4,10 @@
 
 #include "../channel.h"
 
+#if __GNUC__ < 9 && !defined(__clang__)
+#error "The CPU kernels need GCC 9 or later. Install one, and name it in the variables CC and CXX."
+#endif
+
 namespace mmsyncnorm::cpu {
 
 constexpr Index kCachedColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.

@@ -16,7 +16,8 @@ def test_the_family_number_is_the_one_that_linux_reports(tmp_path):
 
 
 def test_each_tuned_processor_gets_its_own_rules(tmp_path):
-    emulation = '-include', ROOT / 'tests/emulation/processors.h'
-    program = compiled('print_processor.cpp', tmp_path, *emulation)
+    emulation = ROOT / 'tests/emulation'
+    flags = '-I', emulation, '-include', emulation / 'processors.h'
+    program = compiled('print_processor.cpp', tmp_path, *flags)
     expected = {'skylake': '6 1', 'xeon': '6 1', 'zen3': '25 2', 'zen4': '25 3', 'zen5': '26 4'}
     assert {name: run(program, EMULATED_PROCESSOR=name).strip() for name in expected} == expected

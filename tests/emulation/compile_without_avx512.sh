@@ -3,6 +3,6 @@
 here=$(dirname "$0")
 case "$*" in
   *-mavx512f*) set -- "$@" -mno-avx512f -mavx2 -mf16c -Wno-psabi -include "$here/avx512_on_avx2.h" ;;
-  *cpu/run.cpp*) set -- "$@" -include "$here/processors.h" ;;
+  *cpu/run.cpp*) set -- "$@" -I"$here" -include "$here/processors.h" ;;
 esac
 exec g++ "$@"

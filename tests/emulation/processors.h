@@ -1,6 +1,5 @@
 // Has cpu/run.cpp find the processor that EMULATED_PROCESSOR names.
 #pragma once
-#include <cpuid.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -38,5 +37,4 @@ inline long setting(int name) {
 
 #define __builtin_cpu_is(name) (emulation::processor().vendor == name)
 #define __builtin_cpu_supports emulation::supports
-#define __get_cpuid(leaf, eax, ...) (*(eax) = emulation::processor().signature)
 #define sysconf emulation::setting

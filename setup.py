@@ -9,7 +9,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path('mmsyncnorm/ops/csrc')
-OPENMP = ['-fopenmp'] if sys.platform == 'linux' else []
+OPENMP = ['gomp'] if sys.platform == 'linux' else []  # Whatever the compiler: see cpu/threads.h.
 QUIET = '-Wno-maybe-uninitialized'  # GCC 12 warns about its own AVX-512 header.
 # Only these files may use wider instructions. cpu/run.cpp picks among them at run time.
 INSTRUCTION_SETS = {
@@ -50,10 +50,8 @@ setup(
             extra_compile_args=[
                 *('-std=c++17', '-O3', '-g0', '-fvisibility=hidden'),
                 *('-fno-math-errno', '-fno-trapping-math'),  # Neither changes a result.
-                *OPENMP,
             ],
-            extra_link_args=OPENMP,
-            libraries=['dl'],
+            libraries=['dl', *OPENMP],
         )
     ],
     cmdclass={'build_ext': BuildWithFlagsPerFile},

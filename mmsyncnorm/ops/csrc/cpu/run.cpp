@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "statistics.h"
+#include "threads.h"
 #include "tiling.h"
 
 namespace mmsyncnorm::cpu {
@@ -57,7 +58,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
 
   if (tiling.splits == 1) {
     // Both stages in one visit, so that the second finds the tile in the cache.
-    return tiling.in_parallel(tiling.tiles, [&](Index tile) {
+    return spread_over(tiling.threads, tiling.tiles, [&](Index tile) {
       const Block block = tiling.block(tile);
       if (reduces) {
         Sums sums[kMaxColumns];
@@ -71,7 +72,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const Index blocks = tiling.blocks(), stats = call.shape.stats();
   if (reduces) {
     std::vector<Sums> partials(tiling.splits * stats);
-    tiling.in_parallel(blocks, [&](Index i) {
+    spread_over(tiling.threads, blocks, [&](Index i) {
       const Block block = tiling.block(i);
       reduce_block(block, &partials[i / tiling.tiles * stats + tiling.stats_of(block).first]);
     });
@@ -79,7 +80,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
       for (Index stat = 0; stat < stats; ++stat) partials[stat].add(partials[split * stats + stat]);
     store_all<Direction>(call, {0, stats}, partials.data());
   }
-  if (maps) tiling.in_parallel(blocks, [&](Index i) { map_block(tiling.block(i)); });
+  if (maps) spread_over(tiling.threads, blocks, [&](Index i) { map_block(tiling.block(i)); });
 }
 
 std::unique_ptr<double[]> provide_message(Call& call) {

@@ -104,16 +104,6 @@ struct Tiling {
   Range stats_of(const Block& block) const {
     return {block.group * shape.channels + block.channels.first, block.channels.size};
   }
-
-  template <class Body>
-  void in_parallel(Index count, Body body) const {
-    if (threads == 1) {
-      for (Index i = 0; i < count; ++i) body(i);
-      return;
-    }
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (Index i = 0; i < count; ++i) body(i);
-  }
 };
 
 }  // namespace

@@ -20,9 +20,10 @@ INLINE bool has_usual_vectors(Backward, const Call& call) {
 }
 
 // Calls step(call, index in the range, statistic). Batch norm in training gets a loop of its own,
-// in which the compiler knows how a step's branches go, and so can use vectors.
+// in which the compiler knows how a step's branches go, and so can use vectors. Clang inlines
+// the step only if told to flatten.
 template <class Direction, class Step>
-INLINE void for_each_stat(Call call, Range stats, Step step) {
+[[gnu::flatten]] INLINE void for_each_stat(Call call, Range stats, Step step) {
   call.stages = kMap;  // On a CPU the header is written first, so the totals are always in it.
   if (has_usual_vectors(Direction{}, call) && call.shape.groups == 1 && call.batch_statistics &&
       call.momentum >= 0 && call.table && !call.table_is_ready && !call.from_output &&

@@ -56,11 +56,12 @@ void spread(const Matrix<M>& matrix, const float* of_channels, Floats Terms<Floa
   float of_columns[kMaxColumns + kSpan];
   if (inner == 1) {
     __builtin_memcpy(of_columns, of_channels, channels * sizeof(float));
-  } else {  // A span may run on into the next channel, whose own then overwrite it.
-    for (Index c = 0; c < channels; ++c)
-      for (Index i = 0; i < inner; i += kSpan)
-        Buffer::store(of_columns, c * inner + i, WholeSpan{},
-                      both([&](int) { return broadcast(of_channels[c]); }));
+  } else {  // From the end, since a channel's last vector may run on into the next channel.
+    for (Index i = (inner - 1) / kLanes * kLanes; i >= 0; i -= kLanes)
+      for (Index c = 0; c < channels; ++c) {
+        const Floats copies = broadcast(of_channels[c]);
+        __builtin_memcpy(of_columns + c * inner + i, &copies, sizeof copies);
+      }
   }
   for (Index filled = channels * inner; filled < width; filled *= 2)
     __builtin_memcpy(of_columns + filled, of_columns, filled * sizeof(float));

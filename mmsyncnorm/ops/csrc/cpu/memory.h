@@ -208,10 +208,16 @@ struct Memory {
   // Moves a span's values, given in order, to the lanes in which load() puts its elements.
   static INLINE Pair<Floats> into_lanes(const Pair<Floats>& values) {
     if (!kAlternates) return values;
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC 9 compiles the general form badly.
+    const auto in_order = [](Floats v) { return Floats(_mm256_permute4x64_pd(__m256d(v), 0xd8)); };
+    return {in_order(_mm256_shuffle_ps(values[0], values[1], 0x88)),
+            in_order(_mm256_shuffle_ps(values[0], values[1], 0xdd))};
+#else
     unsigned long long neighbours __attribute__((vector_size(sizeof values)));
     __builtin_memcpy(&neighbours, &values, sizeof values);
     return both(
         [&](int h) { return Floats(__builtin_convertvector(neighbours >> 32 * h, Words)); });
+#endif
   }
 
   // One in the lanes that have an element, and zero in the others.

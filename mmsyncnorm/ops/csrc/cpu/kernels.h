@@ -18,6 +18,11 @@ struct Range {
   Index first, size;
 };
 
+INLINE Range share(Index size, Index part, Index parts) {
+  const Index begin = size * part / parts;
+  return {begin, size * (part + 1) / parts - begin};
+}
+
 // Some processors use all their bandwidth only if a core reads several distant places side by side.
 struct Streams {
   Index count;

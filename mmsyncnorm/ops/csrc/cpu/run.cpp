@@ -58,7 +58,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
 
   if (tiling.splits == 1) {
     // Both stages in one visit, so that the second finds the tile in the cache.
-    return spread_over(tiling.threads, tiling.tiles, [&](Index tile) {
+    return in_parallel(tiling.threads, tiling.tiles, [&](Index tile) {
       const Block block = tiling.block(tile);
       if (reduces) {
         Sums sums[kMaxColumns];
@@ -72,7 +72,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const Index blocks = tiling.blocks(), stats = call.shape.stats();
   if (reduces) {
     std::vector<Sums> partials(tiling.splits * stats);
-    spread_over(tiling.threads, blocks, [&](Index i) {
+    in_parallel(tiling.threads, blocks, [&](Index i) {
       const Block block = tiling.block(i);
       reduce_block(block, &partials[i / tiling.tiles * stats + tiling.stats_of(block).first]);
     });
@@ -80,7 +80,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
       for (Index stat = 0; stat < stats; ++stat) partials[stat].add(partials[split * stats + stat]);
     store_all<Direction>(call, {0, stats}, partials.data());
   }
-  if (maps) spread_over(tiling.threads, blocks, [&](Index i) { map_block(tiling.block(i)); });
+  if (maps) in_parallel(tiling.threads, blocks, [&](Index i) { map_block(tiling.block(i)); });
 }
 
 std::unique_ptr<double[]> provide_message(Call& call) {

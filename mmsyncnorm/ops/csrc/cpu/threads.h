@@ -1,6 +1,6 @@
 // Runs a loop on torch's own worker threads, which are GNU OpenMP's.
 #pragma once
-#include "../call.h"
+#include "kernels.h"
 
 // What GCC makes of `#pragma omp parallel`. Clang would call LLVM's library instead, whose second
 // set of threads competes with torch's for the cores.
@@ -14,12 +14,12 @@ namespace mmsyncnorm::cpu {
 namespace {
 
 template <class Body>
-void spread_over([[maybe_unused]] int threads, Index count, Body body) {
+void in_parallel([[maybe_unused]] int threads, Index count, Body body) {
 #ifdef __linux__
   auto work = [&] {
-    const Index team = omp_get_num_threads(), member = omp_get_thread_num();  // May be fewer.
-    const Index end = count * (member + 1) / team;
-    for (Index i = count * member / team; i < end; ++i) body(i);
+    // The team may be smaller than was asked for.
+    const Range mine = share(count, omp_get_thread_num(), omp_get_num_threads());
+    for (Index i = 0; i < mine.size; ++i) body(mine.first + i);
   };
   const auto call = [](void* erased) { (*static_cast<decltype(work)*>(erased))(); };
   if (threads > 1) return GOMP_parallel(call, &work, threads, 0);

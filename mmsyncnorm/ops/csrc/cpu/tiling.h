@@ -82,11 +82,6 @@ struct Tiling {
     return fewest;
   }
 
-  static Range share(Index size, Index part, Index parts) {
-    const Index begin = size * part / parts;
-    return {begin, size * (part + 1) / parts - begin};
-  }
-
   Index blocks() const { return tiles * splits; }
 
   Block block(Index index) const {

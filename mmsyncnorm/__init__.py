@@ -4,7 +4,6 @@ from . import dependencies as dependencies
 from . import functional
 from .conversion import convert, revert
 from .fusion import fuse
-from .hooks import FuseNormHook
 from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
 from .layers.deconv import SyncND, SyncNDConv2d
@@ -15,7 +14,8 @@ from .layers.instance_norm import (
     FusedInstanceNorm3d,
     InstanceNorm3dNVFuser,
 )
-from .registry import register_layers as _register_layers
+from .openmmlab.hook import FuseNormHook
+from .openmmlab.registry import register_layers as _register_layers
 from .version import __version__
 
 __all__ = [

@@ -9,7 +9,7 @@ from importlib import import_module
 import torch
 
 from .ops.backends import REFERENCE, awaits_opt_in, backend_for, kernels_for
-from .ops.probation import Probation
+from .ops.first_use_check import FirstUseCheck
 from .ops.self_check import SHAPES, TOLERANCES, worst_error
 from .version import __version__
 
@@ -24,7 +24,7 @@ def check_device(device: torch.device) -> bool:
     if backend is REFERENCE:
         print('  no kernels to check')
         return True
-    bind = backend.bind.bind if isinstance(backend.bind, Probation) else backend.bind
+    bind = backend.bind.bind if isinstance(backend.bind, FirstUseCheck) else backend.bind
     passed = True
     for (dtype, tolerance), last in itertools.product(TOLERANCES.items(), (False, True)):
         errors = [worst_error(bind, device, dtype, last, shape) for shape in SHAPES]

@@ -15,7 +15,7 @@ from .layers.base import ActivatedNorm
 from .layers.batch_norm import NaiveSyncBatchNorm
 from .layers.deconv import SyncND, SyncNDConv2d
 from .layers.instance_norm import FusedInstanceNorm
-from .registry import LAYERS
+from .openmmlab.registry import LAYERS
 
 _SETTINGS = ('eps', 'momentum', 'affine', 'track_running_stats')
 _PLAIN_FORWARDS = (
@@ -89,7 +89,7 @@ def _converted(old: _NormBase, target: Any, options: dict[str, Any]) -> Activate
     new.source_dimensions = dimensions
     if isinstance(old, ActivatedNorm):
         new.activation, new.activation_param = old.activation, old.activation_param
-    if getattr(new, 'peers', None) is not None and new.process_group is None:
+    if getattr(new, 'sync_group', None) is not None and new.process_group is None:
         new.process_group = getattr(old, 'process_group', None)
     return new
 

@@ -12,8 +12,8 @@ from .compat import is_compiling
 from .core.checks import activation_name, check_input, make_options
 from .core.inversion import Inversion, Overwriting
 from .core.replicas import normalize_replica
-from .exchange.ranks import Peers, connection_to, peers_of
-from .exchange.replicas import seat_from_queues
+from .exchange.ranks import SyncGroup, group_exchange, sync_group_of
+from .exchange.replicas import slot_from_queues
 from .ops import Options, State
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 ACT_LEAKY_RELU, ACT_RELU, ACT_ELU, ACT_NONE = 'leaky_relu', 'relu', 'elu', 'none'
 
 _inversions = WeakIdKeyDictionary()
-_EVERY_RANK = Peers()
+_EVERY_RANK = SyncGroup()
 
 
 class AllReduce(torch.autograd.Function):
@@ -42,7 +42,7 @@ class AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        connection = connection_to(None)
+        connection = group_exchange(None)
         if connection is not None:
             dist.all_reduce(total, group=connection.group)
         return total
@@ -109,8 +109,10 @@ def inplace_abn_sync(
     """:func:`inplace_abn` over all ranks. The result is exact whatever ``equal_batches`` says."""
     state = State(weight, bias, running_mean, running_var)
     options = _batch_options(training, momentum, eps, activation, slope)
-    peers = None if not training else _EVERY_RANK if is_compiling() else peers_of(weight, 0)
-    y = core.normalize(x, state, options, peers, inversion=_inversion_of(weight))
+    sync_group = (
+        None if not training else _EVERY_RANK if is_compiling() else sync_group_of(weight, 0)
+    )
+    y = core.normalize(x, state, options, sync_group, inversion=_inversion_of(weight))
     return y, running_mean, running_var
 
 
@@ -119,7 +121,7 @@ def _over_replicas(
 ) -> Tensor:
     if not (sync and options.batch_statistics):
         return core.normalize(x, state, options, inversion=inversion)
-    return normalize_replica(seat_from_queues(extra), x, lambda: (state, options), None, inversion)
+    return normalize_replica(slot_from_queues(extra), x, lambda: (state, options), None, inversion)
 
 
 def syncbatchnorm(

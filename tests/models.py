@@ -27,8 +27,7 @@ def fused_copy(model, recompute=True, norm='naiveSyncBN2d'):
 
 def fused_calls(model, *inputs):
     """Return what each call of the core did besides normalising."""
-    general = mock.patch.object(core.usual, 'attempt', return_value=None)
-    with general, mock.patch.object(core, 'normalize', wraps=core.normalize) as spy:
+    with mock.patch.object(core, 'normalize', wraps=core.normalize) as spy:
         model(*inputs)
     calls = [(call.args[2].activation, call.args[4] is not None) for call in spy.call_args_list]
     return ['add ' * adds + ACTIVATIONS[activation] for activation, adds in calls if activation]

@@ -53,9 +53,9 @@ def test_the_graph_holds_our_operator_and_not_the_exporters_form(family):
 @pytest.mark.parametrize('families', [ON_KERNELS, WHITENING], ids=['kernels', 'whitening'])
 def test_inductor_with_changing_shapes(families, device):
     inputs = [torch.randn(shape, device=device) for shape in [(3, 4, 7, 9), (5, 4, 11, 8)]]
-    with backends.spy_on('gradients') as general, backends.spy_on('usual_backward') as usual:
+    with backends.spy_on('gradients') as spy:
         compare(one_of_each(families).to(device), inputs, dynamic=True)
-    shapes = [call.args[0].shape for call in general.call_args_list + usual.call_args_list]
+    shapes = [call.args[0].shape for call in spy.call_args_list]
     if device == 'cpu':  # A GPU's kernels also run on other shapes, in their check at first use.
         assert len(shapes) == (4 * len(families) if families is ON_KERNELS else 0)
     for x in inputs:

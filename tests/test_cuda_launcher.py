@@ -14,8 +14,8 @@ import mmsyncnorm.__main__ as self_check
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.ops import nvrtc
 from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for, cpu_backends
+from mmsyncnorm.ops.first_use_check import FirstUseCheck
 from mmsyncnorm.ops.native import NativePasses
-from mmsyncnorm.ops.probation import Probation
 from mmsyncnorm.ops.self_check import SHAPES
 
 
@@ -78,7 +78,7 @@ def test_kernels_serve_only_after_passing_their_check(caplog):
         dx, *others = real(passes, *arguments)
         return dx * (1.01 if passes.inner == 1 else 1), *others
 
-    probation = Probation(emulation.backend(compile=record).bind)
+    probation = FirstUseCheck(emulation.backend(compile=record).bind)
     x = torch.randn(2, 6, 4, 5)
     with mock.patch.object(NativePasses, 'gradients', wrong_in_channels_last):
         assert type(probation(x, False)) is NativePasses and not caplog.text

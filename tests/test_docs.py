@@ -6,7 +6,7 @@ import pytest
 from commands import ROOT, snippets
 
 import mmsyncnorm
-from mmsyncnorm.registry import LAYERS
+from mmsyncnorm.openmmlab.registry import LAYERS
 
 PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
 

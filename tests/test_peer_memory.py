@@ -73,12 +73,12 @@ def test_the_kernel_reports_the_first_fault_and_gives_nan_from_then_on(ranks):
 
 
 def route_name(rank=None):
-    (route,) = exchange.connection_to(None).routes.values()
+    (route,) = exchange.group_exchange(None).routes.values()
     return route.name
 
 
 def sum_on_changing_streams(rank):
-    link, streams = exchange.Peers().link(), [torch.cuda.Stream() for _ in range(2)]
+    link, streams = exchange.SyncGroup().exchange(), [torch.cuda.Stream() for _ in range(2)]
     for size in (1, 257, CAPACITY, CAPACITY + 1, 50_000, *range(2, 30)):
         parts = messages(size)
         with torch.cuda.stream(streams[size % 2]):
@@ -114,7 +114,7 @@ def first_step(rank, obstacle):
         mock.patch.object(_C, 'connect_peers', side_effect=refusal),
         mock.patch.object(peer_memory, 'warn_once') as warn,
     ):
-        exchange.connection_to(None).routes.clear()
+        exchange.group_exchange(None).routes.clear()
         layer = make('naive').cuda()
         layer(torch.full((2, 4, 3, 3), float(rank), device='cuda'))
     return route_name(), layer.running_mean.tolist(), obstacle in str(warn.call_args)

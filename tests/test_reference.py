@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_flatten
 from truth import channels_last
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
-from mmsyncnorm.core import standard
+from mmsyncnorm.core import torch_operators
 from mmsyncnorm.ops import passes_for
 from mmsyncnorm.ops.options import ELU, LEAKY_RELU, Options, Saved, State
 
@@ -47,7 +47,7 @@ class Operations(TorchDispatchMode):
 def test_a_layer_stays_on_its_device_and_reads_no_value(backend, family, training):
     layer = make(family).train(training).to('meta')
     x, dy = (channels_last(t) for t in torch.empty(2, 3, 4, 5, 6, device='meta').half())
-    takes_the_passes = mock.patch.object(standard, 'is_needed', lambda _: False)
+    takes_the_passes = mock.patch.object(torch_operators, 'is_needed', lambda _: False)
     with backends.use(backend), takes_the_passes, Operations() as operations:
         layer(x.requires_grad_()).backward(dy)
     assert operations.devices() == {'meta'}

@@ -16,7 +16,7 @@ from mmsyncnorm.exchange import shared_memory
 
 
 def route_name():
-    return exchange.connection_to(None).routes[torch.device('cpu')].name
+    return exchange.group_exchange(None).routes[torch.device('cpu')].name
 
 
 def messages(size, count=3):
@@ -25,7 +25,7 @@ def messages(size, count=3):
 
 
 def sum_many(rank):
-    link = exchange.Peers().link()
+    link = exchange.SyncGroup().exchange()
     for size in [1, 7, 16384, 16385, 50_000, *range(2, 300)]:
         parts = messages(size)
         total = link.sum(parts[rank].clone(), 'forward')[:size]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat import direct_apply, lazy_clone, never_compiled
-from ..exchange.ranks import Link
+from ..exchange.ranks import LayerExchange
 from ..ops import Options, Passes, Saved, State
 from ..ops.options import LEAKY_RELU, GradientTypes, maker
 from . import inversion as inverting
@@ -23,7 +23,7 @@ class Job(NamedTuple):
     passes: Passes
     options: Options
     state: State
-    link: Link | None
+    exchange: LayerExchange | None
     inversion: Inversion | None = None
     handle: Tensor | None = None
 
@@ -53,7 +53,7 @@ class Job(NamedTuple):
         conform, from_output = self.passes.conform, table.dim() == 3
         output = None if output is None else conform(output)
         return make_saved(
-            (conform(values), table[0] if from_output else table, output, from_output)
+            (conform(values), table[0] if from_output else table, output, from_output, None)
         )
 
     def gradient_types(self, needs_weight: bool, needs_bias: bool) -> GradientTypes:
@@ -79,8 +79,10 @@ class Normalization(torch.autograd.Function):
         residual: Tensor | None,
         job: Job,
     ) -> Tensor:
-        passes, options, state, link, inversion, _ = ctx.job = job
-        y, table = steps.forward(passes, options, x, state, link, residual, inversion is not None)
+        passes, options, state, exchange, inversion, _ = ctx.job = job
+        y, table = steps.forward(
+            passes, options, x, state, exchange, residual, inversion is not None
+        )
         ctx.save_for_backward(*job.pack(x, y, table, residual))
         return y
 
@@ -94,14 +96,14 @@ def differentiate(
     job: Job, needs: Sequence[bool], tensors: Sequence[Tensor], dy: Tensor
 ) -> tuple[Tensor | None, ...]:
     """Takes the saved tensors, since a checkpoint lets them be unpacked only once."""
-    passes, options, _, link, _, _ = job
+    passes, options, _, exchange, _, _ = job
     needs_input, needs_weight, needs_bias, _, _ = needs
     saved, types = job.unpack(tensors), job.gradient_types(needs_weight, needs_bias)
     if second_order.is_needed(dy):
         shard = job.differentiable(saved, dy, types)
-        return *second_order.gradients([shard], options, link)[0], None
+        return *second_order.gradients([shard], options, exchange)[0], None
     dy = passes.arrange(dy)
-    return *steps.backward(passes, options, saved, dy, link, types, needs_input), None
+    return *steps.backward(passes, options, saved, dy, exchange, types, needs_input), None
 
 
 apply = direct_apply(Normalization)

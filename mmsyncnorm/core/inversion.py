@@ -126,8 +126,8 @@ def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Save
     """Second derivatives need the input, and its place in the graph."""
     passes = WidePasses(saved.values, options.per_sample)
     inverse_weight, offset, invstd, mean = (
-        passes.per_stat(saved.table[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
+        passes.per_stat(saved.coefficients[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
     )
     wide = (passes.centred(options, saved) * inverse_weight + offset) / invstd + mean
     x = passes.narrow(wide, passes.shape)
-    return Saved(x if handle is None else x + handle, saved.table)
+    return Saved(x if handle is None else x + handle, saved.coefficients)

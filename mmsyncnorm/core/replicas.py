@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..compat import never_compiled
-from ..exchange.ranks import Link, Peers
-from ..exchange.replicas import Seat, add_on_each_device
+from ..exchange.ranks import LayerExchange, SyncGroup
+from ..exchange.replicas import ReplicaSlot, add_on_each_device
 from ..ops import Options, Passes, State
 from . import second_order, steps
 from .checks import check_input, check_state, single_value_error
@@ -24,11 +24,11 @@ class Offer(NamedTuple):
     inversion: Inversion | None
 
 
-def _pool(messages: list[Tensor], link: Link | None, phase: str) -> list[Tensor]:
+def _pool(messages: list[Tensor], exchange: LayerExchange | None, phase: str) -> list[Tensor]:
     totals = add_on_each_device(messages)
-    if link is None:
+    if exchange is None:
         return totals
-    total = link.sum(totals[0], phase)
+    total = exchange.sum(totals[0], phase)
     return [total.to(message.device) for message in messages]
 
 
@@ -41,7 +41,7 @@ class JointNormalization(torch.autograd.Function):
         moments = [job.passes.moments(job.options, x) for job, x in shards]
         outputs: list[Tensor] = []
         saved: list[Tensor | None] = []
-        for (job, x), total in zip(shards, _pool(moments, jobs[0].link, 'forward')):
+        for (job, x), total in zip(shards, _pool(moments, jobs[0].exchange, 'forward')):
             invertible = job.inversion is not None
             y, table = job.passes.normalize(job.options, x, total, job.state, None, invertible)
             outputs.append(y)
@@ -53,16 +53,20 @@ class JointNormalization(torch.autograd.Function):
     @never_compiled
     def backward(ctx: Any, *all_dy: Tensor) -> tuple[Tensor | None, ...]:
         jobs: list[Job] = ctx.jobs
-        tensors, needs, (_, options, _, link, *_) = ctx.saved_tensors, ctx.needs_input_grad, jobs[0]
+        tensors, needs, (_, options, _, exchange, *_) = (
+            ctx.saved_tensors,
+            ctx.needs_input_grad,
+            jobs[0],
+        )
         saved = [job.unpack(tensors[4 * i : 4 * i + 4]) for i, job in enumerate(jobs)]
         types = [job.gradient_types(*needs[3 * i + 2 : 3 * i + 4]) for i, job in enumerate(jobs)]
         if second_order.is_needed(all_dy[0]):
             shards = list(map(Job.differentiable, jobs, saved, all_dy, types))
-            gradients = second_order.gradients(shards, options, link)
+            gradients = second_order.gradients(shards, options, exchange)
             return None, *(gradient for own in gradients for gradient in own[:3])
         work = [(j.passes, s, j.passes.conform(dy)) for j, s, dy in zip(jobs, saved, all_dy)]
         sums = [passes.grad_sums(options, s, dy, t) for (passes, s, dy), t in zip(work, types)]
-        totals = _pool([message for message, _ in sums], link, 'backward')
+        totals = _pool([message for message, _ in sums], exchange, 'backward')
         result: list[Tensor | None] = [None]
         for (passes, s, dy), (_, own), total, needed in zip(work, sums, totals, needs[1::3]):
             result += passes.grad_input(options, s, dy, total) if needed else None, own[1], own[2]
@@ -70,11 +74,11 @@ class JointNormalization(torch.autograd.Function):
 
 
 def _run_together(
-    offers: list[Offer], moves_buffers: bool, link: Link | None
+    offers: list[Offer], moves_buffers: bool, exchange: LayerExchange | None
 ) -> tuple[Tensor, ...]:
     if len({(offer.passes.channels, offer.options) for offer in offers}) > 1:
         raise ValueError('Replicas of one layer differ in their channels or options. Match them.')
-    if link is None and sum(offer.passes.count for offer in offers) == 1:
+    if exchange is None and sum(offer.passes.count for offer in offers) == 1:
         raise single_value_error(max(offer.x.shape for offer in offers), per_sample=False)
     jobs, moved = [], set()
     tensors: list[Tensor | None] = []
@@ -83,17 +87,17 @@ def _run_together(
         if not moves_buffers or buffer in moved:  # Replicas on one device may share their buffers.
             state = state.without_buffers()
         moved.add(buffer)
-        job = Job(passes, options, state, link)
+        job = Job(passes, options, state, exchange)
         jobs.append(job.with_inversion(inversion, x) if torch.is_grad_enabled() else job)
         tensors += x, state.weight, state.bias
     return JointNormalization.apply(jobs, *tensors)
 
 
 def normalize_replica(
-    seat: Seat,
+    seat: ReplicaSlot,
     x: Tensor,
     arguments: Callable[[], tuple[State, Options]],
-    peers: Peers | None,
+    sync_group: SyncGroup | None,
     inversion: Inversion | None,
 ) -> Tensor:
     """As ``normalize``. ``arguments`` is called inside, so that its errors free the others."""
@@ -105,6 +109,8 @@ def normalize_replica(
         return Offer(*steps.prepare(x, options), options, state, inversion)
 
     def combine(offers: list[Offer], is_whole: bool) -> tuple[Tensor, ...]:
-        return _run_together(offers, is_whole, None if peers is None else peers.link())
+        return _run_together(
+            offers, is_whole, None if sync_group is None else sync_group.exchange()
+        )
 
     return seat.meet(prepare, combine, x)

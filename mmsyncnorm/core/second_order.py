@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..exchange.ranks import DifferentiableSum, Link
+from ..exchange.ranks import DifferentiableSum, LayerExchange
 from ..exchange.replicas import add_on_each_device
 from ..log import warn_once
 from ..ops.options import INVSTD, MEAN, Gradients, GradientTypes, Options, Saved, State
@@ -30,7 +30,9 @@ def is_needed(dy: Tensor) -> bool:
     return torch.is_grad_enabled() or not torch._C._has_storage(dy) or dy._is_zerotensor()
 
 
-def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[Gradients]:
+def gradients(
+    shards: list[Shard], options: Options, exchange: LayerExchange | None
+) -> list[Gradients]:
     warn_once('A backward that is itself differentiated runs the slow plain-torch reference.')
     shards = [shard.widened() for shard in shards]
     # Autograd narrows the results, and vmap refuses to make them channels-last.
@@ -38,8 +40,8 @@ def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[
 
     def pool(messages: list[Tensor], phase: str) -> list[Tensor]:
         total = add_on_each_device(messages)[0]
-        if link is not None:
-            total = DifferentiableSum.apply(total, link, phase, shards[0].state.weight)
+        if exchange is not None:
+            total = DifferentiableSum.apply(total, exchange, phase, shards[0].state.weight)
         return [total.to(message.device) for message in messages]
 
     # The saved table is a constant to autograd, so the statistics are worked out again.
@@ -48,9 +50,12 @@ def gradients(shards: list[Shard], options: Options, link: Link | None) -> list[
         statistics = [p.statistics(m) for p, m in zip(all_passes, pool(moments, 'second forward'))]
         scales = [(mean, (variance + options.eps).rsqrt()) for mean, variance in statistics]
     else:
-        scales = [(s.saved.table[MEAN].double(), s.saved.table[INVSTD].double()) for s in shards]
+        scales = [
+            (s.saved.coefficients[MEAN].double(), s.saved.coefficients[INVSTD].double())
+            for s in shards
+        ]
     all_saved = [
-        shard.saved._replace(table=torch.stack(passes.table(mean, invstd, shard.state)))
+        shard.saved._replace(coefficients=torch.stack(passes.table(mean, invstd, shard.state)))
         for passes, shard, (mean, invstd) in zip(all_passes, shards, scales)
     ]
     sums = [

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..compat import is_replaying
-from ..exchange.ranks import Link
+from ..exchange.ranks import LayerExchange
 from ..log import warn_once
 from ..ops import Options, Passes, Saved, State, known_passes, passes_for
 from ..ops.options import Gradients, GradientTypes
@@ -31,9 +31,9 @@ def once_per_step(state: State, options: Options) -> State:
     return state.without_buffers() if options.batch_statistics and is_replaying() else state
 
 
-def options_for(link: Link | None, options: Options) -> Options:
+def options_for(exchange: LayerExchange | None, options: Options) -> Options:
     """One rank has plain batch norm's statistics in either stats_mode."""
-    if link is None and options.rank_weighted:
+    if exchange is None and options.rank_weighted:
         return options._replace(rank_weighted=False)
     return options
 
@@ -43,13 +43,16 @@ def forward(
     options: Options,
     x: Tensor,
     state: State,
-    link: Link | None,
+    exchange: LayerExchange | None,
     residual: Tensor | None = None,
     invertible: bool = False,
 ) -> tuple[Tensor, Tensor]:
     message = None
-    if link is not None:
-        message = link.sum(passes.moments(options, x), 'forward')
+    if exchange is not None:
+        size = 2 * passes.stats + 2
+        envelope = exchange.envelope(size, passes.device, 'forward')
+        passes.moments(options, x, envelope)
+        message = exchange.send(envelope, size, 'forward')
     elif passes.count == 1 and options.batch_statistics:
         raise single_value_error(x.shape, options.per_sample)
     return passes.normalize(options, x, message, state, residual, invertible)
@@ -60,17 +63,19 @@ def backward(
     options: Options,
     saved: Saved,
     dy: Tensor,
-    link: Link | None,
+    exchange: LayerExchange | None,
     types: GradientTypes,
     needs_input: bool,
 ) -> Gradients:
-    if link is None and needs_input:
+    if exchange is None and needs_input:
         if options.batch_statistics or types != (None, None) or saved.output is not None:
             return passes.gradients(options, saved, dy, types)
         return passes.grad_input(options, saved, dy, None), None, None, None  # A frozen layer.
-    message, (dx, weight, bias, residual) = passes.grad_sums(options, saved, dy, types)
-    if link is not None:  # Even if this rank's input needs no gradient: another's may.
-        message = link.sum(message, 'backward')
+    size = 2 * passes.stats + 2
+    envelope = None if exchange is None else exchange.envelope(size, passes.device, 'backward')
+    message, (dx, weight, bias, residual) = passes.grad_sums(options, saved, dy, types, envelope)
+    if exchange is not None:  # Even if this rank's input needs no gradient: another's may.
+        message = exchange.send(envelope, size, 'backward')
     if needs_input:
         dx = passes.grad_input(options, saved, dy if residual is None else residual, message)
     return dx, weight, bias, residual

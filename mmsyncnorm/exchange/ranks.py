@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import never_compiled
 from ..host_copy import host_reads_allowed
+from ..ops.options import Envelope
 from ..settings import switch
 from . import groups, peer_memory, shared_memory
 from .all_reduce import AllReduceRoute, Label, Mismatch, order_error
@@ -23,7 +24,7 @@ is_distributed = dist.is_initialized
 Route = AllReduceRoute | shared_memory.SharedMemoryRoute | peer_memory.PeerMemoryRoute
 
 
-class Peers:
+class SyncGroup:
     """The ranks that a layer shares its statistics with, and who the layer is among them."""
 
     _serials = itertools.count()
@@ -33,15 +34,17 @@ class Peers:
         self.group_key = groups.key_of(self.group)
         self.serial = next(self._serials)
         self.path: str | None = None
-        self.last: tuple[weakref.ref, Link | None] | None = None  # Holds while that world lasts.
+        self.last: tuple[weakref.ref, LayerExchange | None] | None = (
+            None  # Holds while that world lasts.
+        )
 
-    def __deepcopy__(self, memo: dict) -> 'Peers':
-        return Peers(self.group)
+    def __deepcopy__(self, memo: dict) -> 'SyncGroup':
+        return SyncGroup(self.group)
 
     def __reduce__(self) -> tuple:
-        return Peers, (groups.picklable(self.group),)
+        return SyncGroup, (groups.picklable(self.group),)
 
-    def link(self) -> 'Link | None':
+    def exchange(self) -> 'LayerExchange | None':
         """Return the way to the other ranks, or None if there are none."""
         world = dist.distributed_c10d._world.default_pg
         if world is None:
@@ -50,46 +53,48 @@ class Peers:
             self.last = weakref.ref(world), self._find_link()
         return self.last[1]
 
-    def _find_link(self) -> 'Link | None':
-        connection = connection_to(self.group)
+    def _find_link(self) -> 'LayerExchange | None':
+        connection = group_exchange(self.group)
         if connection is None:
             return None
         link = connection.links.get(self)
         if link is None:
-            link = connection.links[self] = Link(connection, self._find_path(), self.serial)
+            link = connection.links[self] = LayerExchange(
+                connection, self._find_path(), self.serial
+            )
         return link
 
     def _find_path(self) -> str:
         if self.path is None:
             for path, layer in running_layers():
-                peers = getattr(layer, 'peers', None)
-                if isinstance(peers, Peers) and peers.path is None:
-                    peers.path = path
+                sync_group = getattr(layer, 'sync_group', None)
+                if isinstance(sync_group, SyncGroup) and sync_group.path is None:
+                    sync_group.path = path
         return self.path or ''
 
 
 _peers_by_weight = WeakIdKeyDictionary()
-_anonymous_peers: dict[int, Peers] = {}
+_anonymous_peers: dict[int, SyncGroup] = {}
 
 
-def peers_of(weight: Tensor | None, group_key: int) -> Peers:
+def sync_group_of(weight: Tensor | None, group_key: int) -> SyncGroup:
     """For functions and compiled code, which see a layer's tensors and not the layer."""
     if not isinstance(weight, torch.nn.Parameter):
         if group_key not in _anonymous_peers:
-            _anonymous_peers[group_key] = Peers(groups.from_key(group_key))
+            _anonymous_peers[group_key] = SyncGroup(groups.from_key(group_key))
         return _anonymous_peers[group_key]
     if weight not in _peers_by_weight:
         for _, layer in running_layers():
-            own, peers = layer._parameters.get('weight'), getattr(layer, 'peers', None)
-            if own is not None and isinstance(peers, Peers):
-                _peers_by_weight[own] = peers
-    peers = _peers_by_weight.get(weight)
-    if peers is None or peers.group_key != group_key:
-        peers = _peers_by_weight[weight] = Peers(groups.from_key(group_key))
-    return peers
+            own, sync_group = layer._parameters.get('weight'), getattr(layer, 'sync_group', None)
+            if own is not None and isinstance(sync_group, SyncGroup):
+                _peers_by_weight[own] = sync_group
+    sync_group = _peers_by_weight.get(weight)
+    if sync_group is None or sync_group.group_key != group_key:
+        sync_group = _peers_by_weight[weight] = SyncGroup(groups.from_key(group_key))
+    return sync_group
 
 
-class Connection:
+class GroupExchange:
     """Our state for one process group."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -100,7 +105,9 @@ class Connection:
             # On DDP's group, find_unused_parameters=True interleaves its collectives with ours.
             group = dist.new_group(timeout=self.timeout)
         self._group = weakref.ref(group)  # So that destroy_process_group() really ends it.
-        self.links: weakref.WeakKeyDictionary[Peers, Link] = weakref.WeakKeyDictionary()
+        self.links: weakref.WeakKeyDictionary[SyncGroup, LayerExchange] = (
+            weakref.WeakKeyDictionary()
+        )
         self.serials: deque[int] = deque(maxlen=1024)
         self.layers_seen = 0
         self.routes: dict[torch.device, Route] = {}
@@ -136,8 +143,8 @@ class Connection:
 
     def _explain(self, label: Label) -> RuntimeError:
         # What the ranks remember of their first steps now differs, so they start afresh.
-        for peers in self.links:
-            peers.last = None
+        for sync_group in self.links:
+            sync_group.last = None
         self.links.clear()
         self.serials.clear()
         self.layers_seen = 0
@@ -147,10 +154,12 @@ class Connection:
         return order_error('; '.join(f'rank {rank} is at {place}' for rank, place in places))
 
 
-_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, Connection] = weakref.WeakKeyDictionary()
+_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupExchange] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def connection_to(group: groups.Group) -> Connection | None:
+def group_exchange(group: groups.Group) -> GroupExchange | None:
     if not is_distributed():
         return None
     live = groups.live(group)
@@ -158,11 +167,11 @@ def connection_to(group: groups.Group) -> Connection | None:
     if connection is None:
         if live.size() == 1:
             return None
-        connection = _connections[live] = Connection(live)
+        connection = _connections[live] = GroupExchange(live)
     return connection
 
 
-class Link:
+class LayerExchange:
     """One layer's messages on one connection.
 
     Ranks tell layers apart by their path in the model, by the order of their first use, and by
@@ -170,7 +179,7 @@ class Link:
     synchronises change none of these.
     """
 
-    def __init__(self, connection: Connection, path: str, serial: int) -> None:
+    def __init__(self, connection: GroupExchange, path: str, serial: int) -> None:
         self.connection = connection
         older = sum(other < serial for other in connection.serials)
         connection.serials.append(serial)
@@ -178,6 +187,14 @@ class Link:
         self.identity = f'{path} {connection.layers_seen} {older}'
         self.name = repr(path) if path else f'sync layer {older + 1} in order of construction'
         self.labels: dict[tuple[int, str], Label] = {}
+
+    def envelope(self, size: int, device: torch.device, phase: str) -> Envelope:
+        """Return where a reduction is to write its ``size`` numbers, for ``send``."""
+        return Envelope(torch.empty(size, dtype=torch.float64, device=device))
+
+    def send(self, envelope: Envelope, size: int, phase: str) -> Tensor:
+        """Return the sum over ranks of what was written, perhaps followed by padding."""
+        return self.sum(envelope.buffer, phase)
 
     def sum(self, message: Tensor, phase: str) -> Tensor:
         """Return the sum of a float64 vector, perhaps followed by padding. May overwrite it."""
@@ -193,7 +210,9 @@ class DifferentiableSum(torch.autograd.Function):
     """``anchor`` is a parameter, which makes a rank join in backward whatever its data needs."""
 
     @staticmethod
-    def forward(ctx: Any, message: Tensor, link: Link, phase: str, anchor: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, message: Tensor, link: LayerExchange, phase: str, anchor: Tensor | None
+    ) -> Tensor:
         ctx.arguments = link, f'backward of {phase}', anchor
         total = link.sum(message.clone(memory_format=torch.contiguous_format), phase)
         return total[: message.numel()].clone()

@@ -40,7 +40,7 @@ class Round:
         self.results: Future[dict[int, Any]] = Future()
 
 
-class Meeting:
+class Rendezvous:
     """Args:
     size: How many replicas to expect.
     may_be_short: Whether a replica that never comes is a short last batch, and not a failure.
@@ -101,10 +101,10 @@ class Meeting:
         return dict(zip(seats, combine([offers[seat] for seat in seats], is_whole)))
 
 
-class Seat(NamedTuple):
+class ReplicaSlot(NamedTuple):
     """One replica's place."""
 
-    meeting: Meeting
+    meeting: Rendezvous
     number: int
 
     def meet(self, prepare: Callable[[], Any], combine: Combine, x: Tensor) -> Any:
@@ -139,13 +139,15 @@ def _on_default_stream(device: torch.device) -> Iterator[None]:
         own.wait_stream(default)
 
 
-_forming: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Meeting]] = weakref.WeakKeyDictionary()
+_forming: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Rendezvous]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class Replicated(nn.Module):
     """Seats the replicas that DataParallel makes of a module, with no wrapper or callback."""
 
-    seat: Seat | None = None
+    replica_slot: ReplicaSlot | None = None
     # On a replica: the real module, whose buffers are to move. A tuple, or it would be a child.
     original: tuple[Any] | None = None
 
@@ -155,18 +157,18 @@ class Replicated(nn.Module):
         meeting = reference and reference()
         # torch's replicate() counts in `j`. It tells a new set from one that never ran the layer.
         if not meeting or meeting.has_started or sys._getframe(1).f_locals.get('j') == 0:
-            meeting = Meeting(0, may_be_short=False)
+            meeting = Rendezvous(0, may_be_short=False)
             _forming[self] = weakref.ref(meeting)
-        replica.seat, replica.original = Seat(meeting, meeting.size), (self,)
+        replica.replica_slot, replica.original = ReplicaSlot(meeting, meeting.size), (self,)
         meeting.size += 1
         return replica
 
 
-_by_queue: weakref.WeakKeyDictionary[Any, Meeting] = weakref.WeakKeyDictionary()
+_by_queue: weakref.WeakKeyDictionary[Any, Rendezvous] = weakref.WeakKeyDictionary()
 _by_queue_lock = threading.Lock()
 
 
-def seat_from_queues(extra: dict) -> Seat:
+def slot_from_queues(extra: dict) -> ReplicaSlot:
     """PyTorch-Encoding's queues tell us who belongs together. Nothing is put in them."""
     try:
         master_queue = extra['master_queue']
@@ -178,10 +180,10 @@ def seat_from_queues(extra: dict) -> Seat:
         ) from error
     with _by_queue_lock:
         if master_queue not in _by_queue:
-            _by_queue[master_queue] = Meeting(master_queue.maxsize + 1, may_be_short=True)
+            _by_queue[master_queue] = Rendezvous(master_queue.maxsize + 1, may_be_short=True)
         meeting = _by_queue[master_queue]
     if not extra['is_master']:
-        return Seat(meeting, id(own_queues[0]))
+        return ReplicaSlot(meeting, id(own_queues[0]))
     places = {id(queue): place for place, queue in enumerate(own_queues, 1)}
     meeting.order = lambda seat: places.get(seat, seat)
-    return Seat(meeting, 0)
+    return ReplicaSlot(meeting, 0)

@@ -28,7 +28,7 @@ _thread = _Thread()
 
 def defer(layer: ActivatedNorm, x: Tensor) -> Any:
     if not is_compiling() and layer in _thread.armed and not layer.has_activation:
-        if getattr(layer, 'seat', None) is None:
+        if getattr(layer, 'replica_slot', None) is None:
             return Deferred(layer, x)
         warn_once('encodingSyncBN runs unfused under DataParallel. Give it its own activation.')
     return layer.normalize(x, layer.activation, layer.activation_param)

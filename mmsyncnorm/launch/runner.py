@@ -15,8 +15,8 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner, find_latest_checkpoint
 
-from ..audit import DroppedActivationError, audit
 from ..log import logger
+from ..openmmlab.audit import DroppedActivationError, audit
 from ..ops.backends import backend_for
 from . import UsageError
 from .checkpoints import mmengine_objects_allowed, read_checkpoint, require_file

@@ -11,26 +11,24 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
 from ..compat import is_compiling
-from ..core import usual
 from ..core.checks import (
     activation_name,
     activation_param_of,
-    cached_options,
     check_channels,
     check_input,
     make_options,
 )
+from ..core.custom_operators import entry_point
 from ..core.inversion import Inversion
-from ..core.library import entry_point
 from ..exchange.groups import Group
-from ..exchange.ranks import Peers
+from ..exchange.ranks import SyncGroup
 from ..ops import Options, State
 from ..ops.options import StateFields, maker
 
 _parameters_of = itemgetter('weight', 'bias')
 _buffers_of = itemgetter('running_mean', 'running_var', 'num_batches_tracked')
 _settings_of = itemgetter(
-    'training', 'track_running_stats', 'eps', 'momentum', 'stats_mode', 'peers'
+    'training', 'track_running_stats', 'eps', 'momentum', 'stats_mode', 'sync_group'
 )
 _make_state = maker(State)
 
@@ -43,15 +41,15 @@ def _stored_state(attributes: dict[str, Any]) -> StateFields:
 class Synchronised:
     """Gives a module a process group that survives copying and pickling."""
 
-    peers: Peers | None = None
+    sync_group: SyncGroup | None = None
 
     @property
     def process_group(self) -> Group:
-        return None if self.peers is None else self.peers.group
+        return None if self.sync_group is None else self.sync_group.group
 
     @process_group.setter
     def process_group(self, group: Group) -> None:
-        self.peers = Peers(group)
+        self.sync_group = SyncGroup(group)
 
 
 class ActivatedNorm(_NormBase):
@@ -152,24 +150,6 @@ class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
     def normalize(
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
-        if residual is None and self.inversion is None and not is_compiling():
-            y = self._attempt_usual(x, activation, activation_param)
-            if y is not None:
-                return y
         state, options = self._arguments(x, activation, activation_param)
-        peers = self.peers if self.training else None
-        return core.normalize(x, state, options, peers, residual, self.inversion)
-
-    def _attempt_usual(self, x: Tensor, activation: str, param: float) -> Tensor | None:
-        attributes = vars(self)
-        try:
-            training, tracks, eps, momentum, stats_mode, peers = _settings_of(attributes)
-            if not (training and tracks and stats_mode == 'N'):
-                return None
-            state = _stored_state(attributes)
-        except KeyError:
-            return None
-        if state[0] is None or type(x) is not Tensor or x.dim() not in self.input_ranks:
-            return None
-        options = cached_options(activation, param, eps, momentum, True, False, False)
-        return usual.attempt(x, state, options, peers)
+        sync_group = self.sync_group if self.training else None
+        return core.normalize(x, state, options, sync_group, residual, self.inversion)

@@ -8,11 +8,11 @@ from mmengine.utils import to_2tuple
 from torch import Tensor, nn
 
 from ..core.checks import check_input
-from ..core.library import entry_point
+from ..core.custom_operators import entry_point
 from ..exchange.groups import Group
 from ..ops.passes import memory_format_of
 from ..whitening import working_type
-from ..whitening.library import is_first_pass
+from ..whitening.custom_operators import is_first_pass
 from ..whitening.sampling import Sampling
 from .whitening import Whitening, is_in_a_graph, positive_int, without_autocast
 

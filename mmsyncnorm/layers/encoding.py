@@ -7,7 +7,7 @@ from .. import core
 from ..core.checks import activation_name
 from ..core.inversion import Inversion
 from ..core.replicas import normalize_replica
-from ..exchange.ranks import Peers
+from ..exchange.ranks import SyncGroup
 from ..exchange.replicas import Replicated
 from ..ops import Options, State
 from .abn import InvertingBatchNorm
@@ -44,27 +44,27 @@ class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._configure(activation, None if activation_name(activation) == 'elu' else slope, bias)
         self.sync, self.inplace = sync, inplace
-        self.peers, self.inversion = Peers(), Inversion()
+        self.sync_group, self.inversion = SyncGroup(), Inversion()
 
     def normalize(
         self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
     ) -> Tensor:
         inversion = self.inversion if self.inplace and self.has_activation else None
-        peers = self.peers if self.sync and self.training else None
-        if self.seat is None or peers is None:
+        sync_group = self.sync_group if self.sync and self.training else None
+        if self.replica_slot is None or sync_group is None:
             state, options = self._arguments(x, activation, activation_param)
-            return core.normalize(x, state, options, peers, residual, inversion)
+            return core.normalize(x, state, options, sync_group, residual, inversion)
 
         def arguments() -> tuple[State, Options]:
-            assert self.seat is not None and self.original is not None and residual is None
+            assert self.replica_slot is not None and self.original is not None and residual is None
             state, options = self._arguments(x, activation, activation_param)
-            if self.seat.number > 0 or not self.track_running_stats:
+            if self.replica_slot.number > 0 or not self.track_running_stats:
                 return state.without_buffers(), options
             (real,) = self.original
             buffers = real.running_mean, real.running_var, real.num_batches_tracked
             return State(*state[:2], *buffers), options
 
-        return normalize_replica(self.seat, x, arguments, peers, inversion)
+        return normalize_replica(self.replica_slot, x, arguments, sync_group, inversion)
 
     def extra_repr(self) -> str:
         return f'{super().extra_repr()}, sync={self.sync}, inplace={self.inplace}'

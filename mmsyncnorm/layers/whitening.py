@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..compat import is_compiling, is_exporting, is_replaying
-from ..core import standard
+from ..core import torch_operators
 from ..core.checks import check_channels, check_device, check_input, number
 from ..exchange.groups import Group
 from ..exchange.ranks import DifferentiableSum, is_distributed
 from ..exchange.replicas import Replicated, add_on_each_device
 from ..ops.passes import check_size
-from ..whitening import library, statistics, working_type
+from ..whitening import custom_operators, statistics, working_type
 from ..whitening.functions import Moments, Whiten
 from ..whitening.sampling import Sampling
 from ..whitening.statistics import Settings
@@ -34,7 +34,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager:
 
 
 def is_in_a_graph(x: Tensor) -> bool:
-    return is_compiling() or standard.is_needed(x)
+    return is_compiling() or torch_operators.is_needed(x)
 
 
 class Whitening(Synchronised, Replicated):
@@ -90,18 +90,21 @@ class Whitening(Synchronised, Replicated):
         self, x: Tensor, sampling: Sampling, is_frozen: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """As ``_measure``, in operations that a compiler or ``torch.func`` can follow."""
-        settings, peers = Settings(sampling, self.eps, self.n_iter, working_type(x)), self.peers
-        assert peers is not None
+        settings, sync_group = (
+            Settings(sampling, self.eps, self.n_iter, working_type(x)),
+            self.sync_group,
+        )
+        assert sync_group is not None
         if is_compiling() and (is_distributed() or not is_exporting()):
-            mean, matrix, total = library.whiten(x, self.weight, peers, settings)
+            mean, matrix, total = custom_operators.whiten(x, self.weight, sync_group, settings)
         else:
-            if not x.is_meta and peers.link() is not None:
-                raise standard.across_ranks_error()
+            if not x.is_meta and sync_group.exchange() is not None:
+                raise torch_operators.across_ranks_error()
             if sampling.count(x) == 1:
                 raise statistics.single_patch_error(x)
             total = statistics.moments(x, settings)[0]
             mean, matrix, _ = statistics.whiten(total, settings, differentiable=True)
-        is_usable = (total[-1] > 1) & library.is_first_pass(total)
+        is_usable = (total[-1] > 1) & custom_operators.is_first_pass(total)
         if is_frozen is not None:  # A branch would need a graph for each side.
             old_mean, old_matrix = self._running(settings.dtype)
             is_frozen = is_frozen.to(x.device)
@@ -114,17 +117,20 @@ class Whitening(Synchronised, Replicated):
         """Return the mean ``[populations, size, 1]`` and the matrix, and move the buffers."""
         if is_in_a_graph(x):
             return self._measure_in_a_graph(x, sampling)
-        settings, peers = Settings(sampling, self.eps, self.n_iter, working_type(x)), self.peers
-        assert peers is not None
+        settings, sync_group = (
+            Settings(sampling, self.eps, self.n_iter, working_type(x)),
+            self.sync_group,
+        )
+        assert sync_group is not None
 
         def offer() -> tuple[Tensor, int]:
             return Moments.apply(x, settings), sampling.count(x)
 
         def combine(offers: list[tuple[Tensor, int]], moves: bool) -> list[tuple[Tensor, Tensor]]:
             messages = [message for message, _ in offers]
-            total, link = add_on_each_device(messages)[0], peers.link()
-            if link is not None:
-                total = DifferentiableSum.apply(total, link, 'forward', self.weight)
+            total, exchange = add_on_each_device(messages)[0], sync_group.exchange()
+            if exchange is not None:
+                total = DifferentiableSum.apply(total, exchange, 'forward', self.weight)
             elif sum(count for _, count in offers) == 1:
                 raise statistics.single_patch_error(x)
             mean, matrix = Whiten.apply(total, settings)
@@ -133,9 +139,9 @@ class Whitening(Synchronised, Replicated):
                 real._move_buffers(mean, matrix, total[-1] > 1)
             return [(mean.to(m.device), matrix.to(m.device)) for m in messages]
 
-        if self.seat is None:
+        if self.replica_slot is None:
             return combine([offer()], True)[0]
-        return self.seat.meet(offer, combine, x)
+        return self.replica_slot.meet(offer, combine, x)
 
     def _move_buffers(self, mean: Tensor, matrix: Tensor, is_usable: Tensor) -> None:
         buffers = self.running_mean, self.running_cov_isqrt

@@ -3,7 +3,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .options import Options, StateFields
+from .options import Envelope, Options, StateFields
 
 Geometry = tuple[int, int, int, int, int]  # groups, rows, channels, inner, dtype
 
@@ -31,7 +31,7 @@ def forward(
     geometry: Geometry,
     options: Options,
     invertible: bool,
-    message: Tensor | None,
+    message: Tensor | Envelope | None,
     table: Tensor | None,
     x: Tensor,
     y: Tensor | None,
@@ -47,7 +47,7 @@ def backward(
     geometry: Geometry,
     options: Options,
     from_output: bool,
-    message: Tensor | None,
+    message: Tensor | Envelope | None,
     table: Tensor,
     values: Tensor,
     dx: Tensor | None,

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..log import warn_once
 from ..settings import switch
 from . import kernel_cache, nvrtc
+from .first_use_check import FirstUseCheck
 from .passes import Passes
 from .piecewise import bind_reference
-from .probation import Probation
 
 
 class Backend(NamedTuple):
@@ -77,7 +77,7 @@ def cuda_backend(index: int) -> Backend:
     stream = partial(torch._C._cuda_getCurrentRawStream, index)
     return Backend(
         f'CUDA kernels (sm_{_architecture(index)}, NVRTC {nvrtc.load().version})',
-        Probation(partial(NativePasses, target=open_gpu(index), threads_or_stream=stream)),
+        FirstUseCheck(partial(NativePasses, target=open_gpu(index), threads_or_stream=stream)),
     )
 
 

@@ -5,18 +5,23 @@ A layer's own arrive through ``accepts``, and the others through ``Passes.confor
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..compat import bump_versions, read_address
 from . import _C
-from .options import Gradients, GradientTypes, Options, Saved, State, StateFields, table_rows
+from .options import (
+    Envelope,
+    Gradients,
+    GradientTypes,
+    Options,
+    Saved,
+    State,
+    StateFields,
+    coefficient_rows,
+)
 from .passes import Passes
-
-if TYPE_CHECKING:
-    from ..exchange.ranks import Link
 
 # The numbers of csrc/call.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -48,7 +53,7 @@ class NativePasses(Passes):
             return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
         self.new_table = [
-            allocator(torch.float32, table_rows(i), self.stats) for i in (False, True)
+            allocator(torch.float32, coefficient_rows(i), self.stats) for i in (False, True)
         ]
         self.new_message = allocator(torch.float64, 2 * self.stats + 2)
         self.new_vector: dict[torch.dtype | None, Callable[[], Tensor | None]] = {
@@ -67,13 +72,13 @@ class NativePasses(Passes):
     def is_usual(self, tensor: Tensor) -> bool:
         return _C.is_like(tensor, self.usual_tensor)
 
-    def moments(self, options: Options, x: Tensor) -> Tensor:
-        message = self.new_message()
+    def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
+        into = into or Envelope(self.new_message())
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
-            message, None, x, None, None, _NO_STATE, False,
+            into, None, x, None, None, _NO_STATE, False,
         )  # fmt: skip
-        return message
+        return into.buffer
 
     def normalize(
         self,
@@ -107,10 +112,10 @@ class NativePasses(Passes):
         options: Options,
         saved: Saved,
         dy: Tensor,
-        message: Tensor | None,
+        message: Tensor | Envelope | None,
         types: GradientTypes,
     ) -> Gradients:
-        values, table, output, from_output = saved
+        values, table, output, from_output, _ = saved
         if table.dtype is not torch.float32 or not table.is_contiguous():  # A hook packed it.
             table = table.float().contiguous()
         dx = torch.empty_like(values) if stages & MAP else None
@@ -123,11 +128,15 @@ class NativePasses(Passes):
         return dx, weight, bias, residual
 
     def grad_sums(
-        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+        self,
+        options: Options,
+        saved: Saved,
+        dy: Tensor,
+        types: GradientTypes,
+        into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
-        message = self.new_message()
-        gradients = self._backward(REDUCE, options, saved, dy, message, types)
-        return message, gradients
+        into = into or Envelope(self.new_message())
+        return into.buffer, self._backward(REDUCE, options, saved, dy, into, types)
 
     def grad_input(
         self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
@@ -140,44 +149,3 @@ class NativePasses(Passes):
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> Gradients:
         return self._backward(BOTH, options, saved, dy, None, types)
-
-    def usual_backward(
-        self,
-        options: Options,
-        x: Tensor,
-        table: Tensor,
-        dy: Tensor,
-        link: 'Link | None',
-        types: GradientTypes,
-    ) -> Gradients | None:
-        """``core.steps.backward`` for the usual call, in fewer Python calls.
-
-        Returns None, before any exchange, if a tensor is not as the kernels read it.
-        """
-        if not (
-            _C.is_like(x, self.usual_tensor)
-            and _C.is_like(dy, self.usual_tensor)
-            and table.dtype is torch.float32
-            and table.is_contiguous()
-        ):
-            return None
-        dx = torch.empty_like(x)
-        weight, bias = self.new_vector[types[0]](), self.new_vector[types[1]]()
-        target, threads_or_stream, geometry = self.target, self.threads_or_stream(), self.geometry
-        if link is None:
-            _C.backward(
-                target, threads_or_stream, BOTH, geometry, options, False,
-                None, table, x, dx, dy, None, None, weight, bias,
-            )  # fmt: skip
-        else:
-            message = self.new_message()
-            _C.backward(
-                target, threads_or_stream, REDUCE, geometry, options, False,
-                message, table, x, None, dy, None, None, weight, bias,
-            )  # fmt: skip
-            message = link.sum(message, 'backward')
-            _C.backward(
-                target, threads_or_stream, MAP, geometry, options, False,
-                message, table, x, dx, dy, None, None, None, None,
-            )  # fmt: skip
-        return dx, weight, bias, None

@@ -16,7 +16,7 @@ CUMULATIVE = -1.0
 MEAN, SCALE, SHIFT, INVSTD, OFFSET, BIAS, INVERSE_WEIGHT, AMPLIFICATION = range(8)
 
 
-def table_rows(invertible: bool) -> int:
+def coefficient_rows(invertible: bool) -> int:
     return AMPLIFICATION + 1 if invertible else OFFSET + 1
 
 
@@ -37,7 +37,8 @@ class Options(NamedTuple):
     momentum: float  # Or CUMULATIVE.
     batch_statistics: bool  # Otherwise the running ones.
     rank_weighted: bool  # Each rank counts once, whatever its size.
-    per_sample: bool  # Instance norm.
+    per_sample: bool  # Instance and group norm.
+    pooled_channels: int = 1  # Adjacent channels that share their statistics, in group norm.
 
 
 class State(NamedTuple):
@@ -65,9 +66,23 @@ class Saved(NamedTuple):
     """What backward works from."""
 
     values: Tensor  # The input or, with `from_output`, the output.
-    table: Tensor
-    output: Tensor | None = None  # After a residual add it tells where the activation was active.
+    coefficients: Tensor
+    # After a residual add, the activation's derivative comes from `output` where the activation's
+    # row says that this is enough, and otherwise from its input, made again with `residual`.
+    output: Tensor | None = None
     from_output: bool = False
+    residual: Tensor | None = None
+
+
+class Envelope(NamedTuple):
+    """A float64 buffer that a reduction writes its sums into, from the start.
+
+    Unless ``tag_at`` is 0, the reduction also writes ``tag`` there, and its square after it.
+    """
+
+    buffer: Tensor
+    tag: int = 0
+    tag_at: int = 0
 
 
 # Of the input, the weight, the bias and the residual.

@@ -6,7 +6,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from .options import Gradients, GradientTypes, Options, Saved, State, StateFields
+from ..activations import ACTIVATIONS, NONE
+from .options import Envelope, Gradients, GradientTypes, Options, Saved, State, StateFields
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Counts travel in float64, and a CUDA grid has 2^31 - 1 blocks. Expanded views can claim more.
@@ -79,7 +80,7 @@ class Passes(ABC):
         return tensor.contiguous(memory_format=self.memory_format)
 
     @abstractmethod
-    def moments(self, options: Options, x: Tensor) -> Tensor:
+    def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
         """Return the message of the sums of x and of x^2."""
 
     @abstractmethod
@@ -104,7 +105,12 @@ class Passes(ABC):
 
     @abstractmethod
     def grad_sums(
-        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+        self,
+        options: Options,
+        saved: Saved,
+        dy: Tensor,
+        types: GradientTypes,
+        into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
         """Return the message of the sums of g and of g * xhat, and all gradients but the input's.
 
@@ -127,3 +133,22 @@ class Passes(ABC):
         message, (_, weight, bias, residual) = self.grad_sums(options, saved, dy, types)
         dx = self.grad_input(options, saved, dy if residual is None else residual, message)
         return dx, weight, bias, residual
+
+    def frozen_gradients(
+        self,
+        options: Options,
+        coefficients: Tensor,
+        output: Tensor | None,
+        dy: Tensor,
+        has_residual: bool,
+    ) -> Gradients:
+        """Backward with running statistics and no parameter gradient: no input, and no reduction.
+
+        The activation's output must be enough. It is None where there is no activation.
+        """
+        gate = ACTIVATIONS[options.activation].gate_by_output
+        assert gate is not None
+        gated = dy if output is None else self.arrange(gate(output, dy, options.activation_param))
+        plain = options._replace(activation=NONE)
+        dx = self.grad_input(plain, Saved(gated, coefficients), gated, None)
+        return dx, None, None, gated if has_residual else None

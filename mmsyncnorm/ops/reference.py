@@ -17,6 +17,7 @@ from .options import (
     RELU,
     SCALE,
     SHIFT,
+    Envelope,
     Gradients,
     GradientTypes,
     Options,
@@ -56,8 +57,8 @@ def slope_of(options: Options) -> float:
 def normalising_terms(saved: Saved) -> tuple[Tensor, Tensor | float]:
     """xhat = centred * factor - offset."""
     if saved.from_output:
-        return saved.table[INVERSE_WEIGHT], 0.0
-    return saved.table[INVSTD], saved.table[OFFSET]
+        return saved.coefficients[INVERSE_WEIGHT], 0.0
+    return saved.coefficients[INVSTD], saved.coefficients[OFFSET]
 
 
 def sums_of(first: Tensor, second: Tensor) -> Tensor:
@@ -90,13 +91,21 @@ class ReferencePasses(Passes):
             return torch.full((self.stats,), absent, dtype=torch.float64, device=self.device)
         return vector.double().repeat(self.groups)
 
-    def message(self, options: Options, first: Tensor, second: Tensor) -> Tensor:
+    def message(
+        self, options: Options, first: Tensor, second: Tensor, into: Envelope | None
+    ) -> Tensor:
         weight = min(self.count, 1) if options.rank_weighted else self.count
         header = [
             torch.full((1,), n, dtype=torch.float64, device=self.device)
             for n in (weight, self.count)
         ]
-        return torch.cat([first, second, *header])
+        if into is None:
+            return torch.cat([first, second, *header])
+        torch.cat([first, second, *header], out=into.buffer[: 2 * self.stats + 2])
+        if into.tag_at:
+            into.buffer[into.tag_at].fill_(into.tag)
+            into.buffer[into.tag_at + 1].fill_(into.tag**2)
+        return into.buffer
 
     def averages(self, message: Tensor) -> Tensor:
         return message[: 2 * self.stats].view(2, self.stats) / message[2 * self.stats].clamp(min=1)
@@ -109,8 +118,9 @@ class ReferencePasses(Passes):
         values = self.wide(x)
         return sums_of(values, values.square())
 
-    def moments(self, options: Options, x: Tensor) -> Tensor:
-        return self.message(options, *self.share(options, self.input_sums(x)))
+    def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
+        first, second = self.share(options, self.input_sums(x))
+        return self.message(options, first, second, into)
 
     def statistics(self, message: Tensor) -> tuple[Tensor, Tensor]:
         mean, square = self.averages(message)
@@ -197,16 +207,18 @@ class ReferencePasses(Passes):
     def centred(self, options: Options, saved: Saved) -> Tensor:
         """Return the input less its mean, or the unactivated output less the bias."""
         if not saved.from_output:
-            return self.grouped(saved.values) - self.per_stat(saved.table[MEAN])
+            return self.grouped(saved.values) - self.per_stat(saved.coefficients[MEAN])
         z = F.leaky_relu(self.wide(saved.values), 1 / slope_of(options))
-        return z - self.per_stat(saved.table[BIAS])
+        return z - self.per_stat(saved.coefficients[BIAS])
 
     def gated(self, options: Options, saved: Saved, centred: Tensor, dy: Tensor) -> Tensor:
         if options.activation == NONE:
             return self.wide(dy)
         output = saved.values if saved.from_output else saved.output
         value = (
-            self.before_activation(centred, saved.table) if output is None else self.wide(output)
+            self.before_activation(centred, saved.coefficients)
+            if output is None
+            else self.wide(output)
         )
         return gate(options, value, self.wide(dy), is_output=output is not None)
 
@@ -220,13 +232,18 @@ class ReferencePasses(Passes):
         return sums_of(gated, gated * centred), residual
 
     def grad_sums(
-        self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
+        self,
+        options: Options,
+        saved: Saved,
+        dy: Tensor,
+        types: GradientTypes,
+        into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
         (first, second), residual = self.gated_sums(options, saved, dy)
         if self.count:  # An empty rank adds zero, even if the others made the table NaN.
             factor, offset = normalising_terms(saved)
             second = second * factor - first * offset
-        message = self.message(options, first, second)
+        message = self.message(options, first, second, into)
         return message, (None, *self.parameter_gradients(message, types), residual)
 
     def parameter_gradients(
@@ -248,11 +265,11 @@ class ReferencePasses(Passes):
         mean, projection = self.share(options, self.averages(message))
         factor, offset = normalising_terms(saved)
         terms = torch.stack([offset * projection - mean, -factor * projection])
-        return self.combine(options, saved, dy, terms * saved.table[SCALE])
+        return self.combine(options, saved, dy, terms * saved.coefficients[SCALE])
 
     def combine(self, options: Options, saved: Saved, dy: Tensor, terms: Tensor | None) -> Tensor:
         """Return g * SCALE, plus ``terms[0] + terms[1] * centred`` from batch statistics."""
-        centred, scale = self.centred(options, saved), self.per_stat(saved.table[SCALE])
+        centred, scale = self.centred(options, saved), self.per_stat(saved.coefficients[SCALE])
         gated = self.gated(options, saved, centred, dy) if saved.output is None else self.wide(dy)
         if terms is None:
             return self.narrow(gated * scale, dy.shape)

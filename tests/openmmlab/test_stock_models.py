@@ -19,8 +19,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from truth import error, randomised
 
 from mmsyncnorm import fuse
-from mmsyncnorm.audit import activated_before_an_add
 from mmsyncnorm.launch.checkpoints import mmengine_objects_allowed
+from mmsyncnorm.openmmlab.audit import activated_before_an_add
 
 PACKAGES = ['mmseg', 'mmdet']
 METRICS = {'mmseg': 'mIoU', 'mmdet': 'coco/bbox_mAP'}

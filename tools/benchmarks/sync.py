@@ -41,8 +41,8 @@ class AutogradSyncBatchNorm(nn.BatchNorm2d):
 
 
 @cache
-def connection_on(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.Connection:
-    return ranks.Connection(groups.live(group))
+def connection_on(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.GroupExchange:
+    return ranks.GroupExchange(groups.live(group))
 
 
 def on_route(
@@ -50,7 +50,7 @@ def on_route(
 ) -> nn.Module:
     """Give the layers a connection of their own, which a group of one would not get."""
     with (
-        mock.patch.object(ranks, 'connection_to', return_value=connection_on(peer_memory, group)),
+        mock.patch.object(ranks, 'group_exchange', return_value=connection_on(peer_memory, group)),
         mock.patch.dict(os.environ, MMSYNCNORM_PEER_MEMORY=str(int(peer_memory))),
     ):
         model(x)

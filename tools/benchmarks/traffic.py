@@ -8,7 +8,7 @@ import torch
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.exchange.all_reduce import CAPACITY
-from mmsyncnorm.exchange.ranks import Peers
+from mmsyncnorm.exchange.ranks import SyncGroup
 
 from .measure import Case, Row, Settings
 from .resnet import resnet
@@ -23,7 +23,7 @@ def traffic(settings: Settings) -> Iterator[Case]:
             return message
 
         model = resnet(50, norm=NaiveSyncBatchNorm2d).to(settings.device)
-        with mock.patch.object(Peers, 'link', return_value=SimpleNamespace(sum=record)):
+        with mock.patch.object(SyncGroup, 'exchange', return_value=SimpleNamespace(sum=record)):
             model(torch.randn(2, 3, 64, 64, device=settings.device)).sum().backward()
         padded = sum(CAPACITY + 2 if size <= CAPACITY else size for size in sizes)
         messages = {'count': len(sizes), 'payload': 8 * sum(sizes), 'padded': 8 * padded}

@@ -35,6 +35,17 @@ Vector read_vector(Arguments& arguments, const Call& call, bool writes) {
   return Torch::get().vector(arguments.object(), writes, call.shape.channels);
 }
 
+// A tensor, None or an Envelope.
+void read_sums(PyObject* sums, Call& call) {
+  if (PyTuple_Check(sums)) {
+    Arguments envelope(sums);
+    sums = envelope.object();
+    call.tag = envelope.integer();
+    call.tag_at = envelope.integer();
+  }
+  call.message = static_cast<double*>(Torch::get().address_of(sums, kWrites, true));
+}
+
 void read_forward(Arguments& arguments, Call& call) {
   call.residual = read_tensor(arguments, call, kReads);
   Arguments state = arguments.tuple();
@@ -65,7 +76,7 @@ PyObject* run(Arguments& arguments) {
   read_options(arguments.tuple(), call);
   call.from_output = arguments.flag();
   const Torch& torch = Torch::get();
-  call.message = static_cast<double*>(torch.address_of(arguments.object(), kWrites, true));
+  read_sums(arguments.object(), call);
   call.table =
       static_cast<float*>(torch.address_of(arguments.object(), kWrites, call.shape.stats() > 0));
   call.input = read_tensor(arguments, call, kReads);

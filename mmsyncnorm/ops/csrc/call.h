@@ -53,6 +53,8 @@ struct Call {
 
   // [first sums | second sums | weight | count]. Every part adds across ranks.
   double* message;
+  // Unless `tag_at` is 0, a reduction also writes the tag and its square there in the message.
+  Index tag, tag_at;
   // [kTableRows, stats], written by normalize and read by the passes after it.
   float* table;
   const void* input;  // x, or with from_output the layer's output.

@@ -26,6 +26,9 @@ INLINE void store_header(const Call& call) {
   double* header = call.message + 2 * call.shape.stats();
   header[0] = double(call.rank_weighted ? lesser(count, 1) : count);
   header[1] = double(count);
+  if (call.tag_at == 0) return;
+  call.message[call.tag_at] = double(call.tag);
+  call.message[call.tag_at + 1] = double(call.tag * call.tag);
 }
 
 // With both stages in one call nothing was exchanged, and the header may not be written yet.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..compat import is_compiling, is_exporting, is_replaying
-from ..core import library
-from ..exchange.ranks import Peers, peers_of
+from ..core import custom_operators
+from ..exchange.ranks import SyncGroup, sync_group_of
 from . import statistics
 from .sampling import Sampling
 from .statistics import Settings
@@ -31,11 +31,11 @@ def _settings(flat: tuple) -> Settings:
 
 
 def _forward(x: Tensor, anchor: Tensor | None, group: int, *flat: Any) -> tuple[Tensor, ...]:
-    settings, link = _settings(flat), peers_of(anchor, group).link()
+    settings, exchange = _settings(flat), sync_group_of(anchor, group).exchange()
     with torch.autocast(x.device.type, enabled=False):
         total, centre = statistics.moments(x, settings)
-        if link is not None:
-            total = link.sum(total, 'forward')[: len(total)]
+        if exchange is not None:
+            total = exchange.sum(total, 'forward')[: len(total)]
         elif settings.sampling.count(x) == 1:
             raise statistics.single_patch_error(x)
         return *statistics.whiten(total, settings)[:2], total, centre
@@ -50,12 +50,12 @@ def _forward_shapes(x: Tensor, anchor: Tensor | None, group: int, *flat: Any) ->
 
 def _backward(grad_mean: Tensor, grad_matrix: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     anchor, total, centre, group = rest[:4]
-    settings, link = _settings(rest[4:]), peers_of(anchor, group).link()
+    settings, exchange = _settings(rest[4:]), sync_group_of(anchor, group).exchange()
     with torch.autocast(x.device.type, enabled=False):
         saved = statistics.whiten(total, settings)[2]
         gradient = statistics.whiten_backward(grad_mean, grad_matrix, saved, settings)
-        if link is not None:
-            gradient = link.sum(gradient, 'backward of forward')[: len(gradient)]
+        if exchange is not None:
+            gradient = exchange.sum(gradient, 'backward of forward')[: len(gradient)]
         dx = statistics.moments_backward(gradient, x, centre, settings)
     return dx.contiguous(), x.new_zeros(())
 
@@ -71,7 +71,7 @@ def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
 
 
 def _define(name: str, is_ordered: bool) -> None:
-    backward = library.define(
+    backward = custom_operators.define(
         f'{name}_backward', _backward, _BACKWARD, _backward_shapes, is_ordered
     )
 
@@ -82,7 +82,7 @@ def _define(name: str, is_ordered: bool) -> None:
         anchor = zero.expand_as(saved[1]) if ctx.needs_input_grad[1] else None
         return dx, anchor, *[None] * len(ctx.settings)
 
-    forward = library.define(name, _forward, _FORWARD, _forward_shapes, is_ordered)
+    forward = custom_operators.define(name, _forward, _FORWARD, _forward_shapes, is_ordered)
     forward.register_autograd(differentiate, setup_context=_save)
 
 
@@ -90,8 +90,8 @@ def _is_first_pass(like: Tensor) -> Tensor:
     return like.new_full((), not is_replaying(), dtype=torch.bool)
 
 
-if library.IS_AVAILABLE:
-    library.define(
+if custom_operators.IS_AVAILABLE:
+    custom_operators.define(
         'is_first_pass', _is_first_pass, '(Tensor like) -> Tensor', _is_first_pass, False
     )
     _define('whiten', is_ordered=False)
@@ -108,10 +108,10 @@ def is_first_pass(like: Tensor) -> Tensor | bool:
 
 
 def whiten(
-    x: Tensor, anchor: Tensor | None, peers: Peers, settings: Settings
+    x: Tensor, anchor: Tensor | None, sync_group: SyncGroup, settings: Settings
 ) -> tuple[Tensor, ...]:
     """Return the mean, the matrix and the summed message."""
     operators = torch.ops.mmsyncnorm
-    operator = operators.sync_whiten if library.may_be_ordered() else operators.whiten
+    operator = operators.sync_whiten if custom_operators.may_be_ordered() else operators.whiten
     sampling, *rest = settings
-    return operator(x, anchor, peers.group_key, *sampling, *rest)[:3]
+    return operator(x, anchor, sync_group.group_key, *sampling, *rest)[:3]

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from .fusion import holders, joined
-from .fusion.analysis import analyse
-from .layers.base import ActivatedBatchNorm, ActivatedNorm
+from ..fusion import holders, joined
+from ..fusion.analysis import analyse
+from ..layers.base import ActivatedBatchNorm, ActivatedNorm
 from .registry import LAYERS
 
 _CURE = "Give norm_cfg activation='identity' and add FuseNormHook, or call revert() first."

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ..compat import Function, constant_when_compiling, never_compiled, running_translator
-from ..exchange.ranks import Link, Peers, is_distributed, peers_of
+from ..exchange.ranks import LayerExchange, SyncGroup, is_distributed, sync_group_of
 from ..ops import Options, Saved, State, passes_for
-from ..ops.options import table_rows
+from ..ops.options import coefficient_rows
 from ..ops.passes import memory_format_of
 from . import steps
 
 IS_AVAILABLE = hasattr(torch.library, 'custom_op')
 _OPTIONS = (
     'int activation, float activation_param, float eps, float momentum, bool batch_statistics, '
-    'bool rank_weighted, bool per_sample'
+    'bool rank_weighted, bool per_sample, int pooled_channels'
 )
 _FORWARD = (
     '(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean, '
@@ -38,8 +38,8 @@ def entry_point(function: Function) -> Function:
     return function if IS_AVAILABLE else never_compiled(function)
 
 
-def _link(weight: Tensor | None, group: int) -> Link | None:
-    return None if group < 0 else peers_of(weight, group).link()
+def _link(weight: Tensor | None, group: int) -> LayerExchange | None:
+    return None if group < 0 else sync_group_of(weight, group).exchange()
 
 
 def _or_empty(tensors: Any, like: Tensor) -> tuple[Tensor, ...]:
@@ -52,32 +52,34 @@ def _empty_like_output(x: Tensor) -> Tensor:
 
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     weight, bias, residual, *buffers, group = arguments[:7]
-    options, link = Options(*arguments[7:]), _link(weight, group)
-    options = steps.options_for(link, options)
+    options, exchange = Options(*arguments[7:]), _link(weight, group)
+    options = steps.options_for(exchange, options)
     x, passes = steps.prepare(x, options)
     buffers = [None if buffer is None else buffer.clone() for buffer in buffers]
     state = steps.once_per_step(State(weight, bias, *buffers), options)
     residual = None if residual is None else passes.conform(residual)
-    y, table = steps.forward(passes, options, x, state, link, residual)
+    y, table = steps.forward(passes, options, x, state, exchange, residual)
     # One type for every back end, since a compiled graph may be cached for another machine.
     return y, table.double(), *_or_empty(buffers, x)
 
 
 def _forward_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     stats = x.size(1) * (x.size(0) if Options(*arguments[7:]).per_sample else 1)
-    table = x.new_empty((table_rows(False), stats), dtype=torch.float64)
+    table = x.new_empty((coefficient_rows(False), stats), dtype=torch.float64)
     buffers = [None if buffer is None else torch.empty_like(buffer) for buffer in arguments[3:6]]
     return _empty_like_output(x), table, *_or_empty(buffers, x)
 
 
 def _backward(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     output, weight, bias, needs, group = arguments[:5]
-    options, link = Options(*arguments[5:]), _link(weight, group)
-    options = steps.options_for(link, options)
+    options, exchange = Options(*arguments[5:]), _link(weight, group)
+    options = steps.options_for(exchange, options)
     passes = passes_for(x, options.per_sample)
     saved = Saved(passes.conform(x), table, None if output is None else passes.conform(output))
     types = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None
-    gradients = steps.backward(passes, options, saved, passes.conform(dy), link, types, needs[0])
+    gradients = steps.backward(
+        passes, options, saved, passes.conform(dy), exchange, types, needs[0]
+    )
     return _or_empty(gradients, x)
 
 
@@ -138,11 +140,11 @@ def may_be_ordered() -> bool:
 
 
 def normalize(
-    x: Tensor, state: State, options: Options, peers: Peers | None, residual: Tensor | None
+    x: Tensor, state: State, options: Options, sync_group: SyncGroup | None, residual: Tensor | None
 ) -> Tensor:
     operators = torch.ops.mmsyncnorm
-    operator = operators.sync_normalize if peers and may_be_ordered() else operators.normalize
-    group = -1 if peers is None else peers.group_key
+    operator = operators.sync_normalize if sync_group and may_be_ordered() else operators.normalize
+    group = -1 if sync_group is None else sync_group.group_key
     weight, bias, *buffers = state
     y, _, *moved = operator(x, weight, bias, residual, *buffers, group, *options)
     if options.batch_statistics:

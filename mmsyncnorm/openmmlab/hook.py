@@ -6,8 +6,8 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS
 
+from ..fusion import fuse
 from .audit import audit
-from .fusion import fuse
 
 
 @HOOKS.register_module()

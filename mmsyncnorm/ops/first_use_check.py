@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # The compiled module may be missing.
     from .native import NativePasses
 
 
-class Probation:
+class FirstUseCheck:
     """Checks each type, layout and pack width at its first use, which waits for the GPU once."""
 
     def __init__(self, bind: Callable[[Tensor, bool], 'NativePasses']) -> None:

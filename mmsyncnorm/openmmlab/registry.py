@@ -4,11 +4,11 @@ from typing import Any
 
 from mmengine.registry import MODELS
 
-from .layers.abn import InPlaceABN, InPlaceABNSync
-from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
-from .layers.deconv import SyncND, SyncNDConv2d
-from .layers.encoding import EncodingSyncBatchNorm
-from .layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
+from ..layers.abn import InPlaceABN, InPlaceABNSync
+from ..layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from ..layers.deconv import SyncND, SyncNDConv2d
+from ..layers.encoding import EncodingSyncBatchNorm
+from ..layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
 
 LAYERS: dict[str, type] = {
     'naiveSyncBN1d': NaiveSyncBatchNorm1d,

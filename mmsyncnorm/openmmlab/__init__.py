@@ -1,0 +1,1 @@
+"""What mmengine sees of the package: the registered names, and the hook."""

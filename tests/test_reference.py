@@ -11,9 +11,10 @@ from torch.utils._pytree import tree_flatten
 from truth import channels_last
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm.activations import LEAKY_RELU
 from mmsyncnorm.core import torch_operators
 from mmsyncnorm.ops import passes_for
-from mmsyncnorm.ops.options import ELU, LEAKY_RELU, Options, Saved, State
+from mmsyncnorm.ops.options import Options, Saved, State
 
 REFERENCES = ['reference', 'reference-in-pieces']
 
@@ -58,7 +59,7 @@ def test_a_layer_stays_on_its_device_and_reads_no_value(backend, family, trainin
 @pytest.mark.parametrize('from_output', [False, True], ids=['residual', 'from the output'])
 def test_so_do_the_passes_that_save_an_output(backend, from_output):
     x, vector = torch.empty(3, 4, 5, 6, device='meta'), torch.empty(4, device='meta')
-    options = Options(LEAKY_RELU if from_output else ELU, 0.5, 1e-5, 0.1, True, True, False)
+    options = Options(LEAKY_RELU, 0.5, 1e-5, 0.1, True, True, False)
     residual = None if from_output else x
     with backends.use(backend), Operations() as operations:
         passes = passes_for(x, False)

@@ -11,16 +11,12 @@ from ..log import warn_once
 from ..ops.options import (
     ACTIVATIONS,
     AMPLIFICATION,
-    INVERSE_WEIGHT,
-    INVSTD,
     LEAKY_RELU,
-    MEAN,
     NONE,
-    OFFSET,
     Options,
     Saved,
 )
-from ..ops.reference import WidePasses
+from ..ops.reference import input_from_output
 
 # How much inversion may magnify the output's rounding, and leave gradients within their tolerance.
 MOST_AMPLIFICATION = {
@@ -124,10 +120,5 @@ make_handle = direct_apply(Handle)
 
 def recover_input(saved: Saved, options: Options, handle: Tensor | None) -> Saved:
     """Second derivatives need the input, and its place in the graph."""
-    passes = WidePasses(saved.values, options.per_sample)
-    inverse_weight, offset, invstd, mean = (
-        passes.per_stat(saved.coefficients[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
-    )
-    wide = (passes.centred(options, saved) * inverse_weight + offset) / invstd + mean
-    x = passes.narrow(wide, passes.shape)
+    x = input_from_output(options, saved)
     return Saved(x if handle is None else x + handle, saved.coefficients)

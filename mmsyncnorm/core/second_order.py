@@ -22,7 +22,9 @@ class Shard(NamedTuple):
 
     def widened(self) -> 'Shard':
         """Otherwise autograd would round the parts of a second derivative before they cancel."""
-        saved = self.saved._replace(values=self.saved.values.double())
+        values, residual = self.saved.values, self.saved.residual
+        residual = None if residual is None else residual.double()
+        saved = self.saved._replace(values=values.double(), residual=residual)
         return self._replace(saved=saved, dy=self.dy.double())
 
 
@@ -47,7 +49,9 @@ def gradients(
     # The saved table is a constant to autograd, so the statistics are worked out again.
     if options.batch_statistics:
         moments = [p.moments(options, shard.saved.values) for p, shard in zip(all_passes, shards)]
-        statistics = [p.statistics(m) for p, m in zip(all_passes, pool(moments, 'second forward'))]
+        statistics = [
+            p.statistics(options, m) for p, m in zip(all_passes, pool(moments, 'second forward'))
+        ]
         scales = [(mean, (variance + options.eps).rsqrt()) for mean, variance in statistics]
     else:
         scales = [

@@ -49,7 +49,10 @@ def normalize(x: Tensor, state: State, options: Options, residual: Tensor | None
         batches.add_(1)
     if momentum == CUMULATIVE:
         momentum = 0.0 if batches is None or x.is_meta else 1 / float(batches)
-    function = F.instance_norm if options.per_sample else F.batch_norm
-    own = options.batch_statistics
-    y = function(x, running_mean, running_var, weight, bias, own, momentum, options.eps)
+    if options.pooled_channels > 1:
+        y = F.group_norm(x, x.size(1) // options.pooled_channels, weight, bias, options.eps)
+    else:
+        function = F.instance_norm if options.per_sample else F.batch_norm
+        own = options.batch_statistics
+        y = function(x, running_mean, running_var, weight, bias, own, momentum, options.eps)
     return activate(options, y if residual is None else y + residual)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .options import Options, Saved
-from .reference import ReferencePasses, WidePasses
+from .reference import ReferencePasses, WidePasses, follows_add
 
 # Each piece costs a GPU dozens of launches, so they are few and large.
 MOST_PIECES, LEAST_ELEMENTS = 16, 2**21
@@ -29,8 +29,8 @@ class PiecewisePasses(WidePasses):
         )
 
     def cut_saved(self, saved: Saved) -> Iterator[Saved]:
-        for values, output in self.cut(saved.values, saved.output):
-            yield saved._replace(values=values, output=output)
+        for values, output, residual in self.cut(saved.values, saved.output, saved.residual):
+            yield saved._replace(values=values, output=output, residual=residual)
 
     def input_sums(self, x: Tensor) -> Tensor:
         whole = super().input_sums
@@ -45,7 +45,7 @@ class PiecewisePasses(WidePasses):
     def gated_sums(
         self, options: Options, saved: Saved, dy: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        residual = None if saved.output is None else torch.empty_like(saved.values)
+        residual = torch.empty_like(saved.values) if follows_add(saved) else None
         all_sums = []
         for piece, (given, result) in zip(self.cut_saved(saved), self.cut(dy, residual)):
             sums, gated = super().gated_sums(options, piece, given)

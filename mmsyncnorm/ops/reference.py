@@ -4,17 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..activations import ACTIVATIONS, LEAKY_RELU, NONE
 from .options import (
     BIAS,
     CUMULATIVE,
-    ELU,
     INVERSE_WEIGHT,
     INVSTD,
-    LEAKY_RELU,
     MEAN,
-    NONE,
     OFFSET,
-    RELU,
     SCALE,
     SHIFT,
     Envelope,
@@ -28,26 +25,20 @@ from .passes import Passes
 
 
 def activate(options: Options, z: Tensor) -> Tensor:
-    if options.activation == RELU:
-        return F.relu(z)
-    if options.activation == LEAKY_RELU:
-        return F.leaky_relu(z, options.activation_param)
-    if options.activation == ELU:
-        return F.elu(z, options.activation_param)
-    return z
+    return ACTIVATIONS[options.activation].function(z, options.activation_param)
 
 
-def gate(options: Options, value: Tensor, dy: Tensor, is_output: bool) -> Tensor:
-    """Multiply ``dy`` by the activation's derivative, given its input or its output."""
-    param = options.activation_param
-    if options.activation == RELU:
-        return torch.where(value <= 0, 0, dy)
-    if options.activation == LEAKY_RELU:
-        return torch.where(value > 0, dy, dy * param)
-    if options.activation == ELU:
-        slope = value + param if is_output else param * value.clamp(max=0).exp()
-        return torch.where(value <= 0, dy * slope, dy)
-    return dy
+def follows_add(saved: Saved) -> bool:
+    return saved.output is not None or saved.residual is not None
+
+
+def pooled(options: Options, values: Tensor) -> Tensor:
+    """Replace each column by the mean over its group of channels, for group norm."""
+    if options.pooled_channels == 1:
+        return values
+    size = options.pooled_channels
+    groups = values.reshape(len(values), values.size(1) // size, size)
+    return groups.mean(-1, keepdim=True).expand_as(groups).reshape(values.shape)
 
 
 def slope_of(options: Options) -> float:
@@ -122,8 +113,8 @@ class ReferencePasses(Passes):
         first, second = self.share(options, self.input_sums(x))
         return self.message(options, first, second, into)
 
-    def statistics(self, message: Tensor) -> tuple[Tensor, Tensor]:
-        mean, square = self.averages(message)
+    def statistics(self, options: Options, message: Tensor) -> tuple[Tensor, Tensor]:
+        mean, square = pooled(options, self.averages(message))
         variance = square - mean.square()
         # An infinite variance would scale every value to zero and hide the overflow.
         return mean, torch.where(variance.isfinite(), variance.clamp(min=0), torch.nan)
@@ -184,7 +175,7 @@ class ReferencePasses(Passes):
     ) -> tuple[Tensor, Tensor]:
         if options.batch_statistics:
             message = self.moments(options, x) if message is None else message
-            mean, variance = self.statistics(message)
+            mean, variance = self.statistics(options, message)
             self.update_running(options, mean, variance, message[2 * self.stats + 1], state)
         else:
             mean = self.per_channel(state.running_mean, 0)
@@ -196,13 +187,13 @@ class ReferencePasses(Passes):
         table = torch.stack(rows)
         return self.repeat(options, x, table, residual), table
 
-    def before_activation(self, centred: Tensor, table: Tensor) -> Tensor:
-        return torch.addcmul(self.per_stat(table[SHIFT]), centred, self.per_stat(table[SCALE]))
+    def before_activation(self, centred: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+        z = torch.addcmul(self.per_stat(table[SHIFT]), centred, self.per_stat(table[SCALE]))
+        return z if residual is None else z + self.grouped(residual)
 
     def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
-        z = self.before_activation(self.centred(options, Saved(x, table)), table)
-        y = activate(options, z if residual is None else z + self.grouped(residual))
-        return self.narrow(y, x.shape)
+        z = self.before_activation(self.centred(options, Saved(x, table)), table, residual)
+        return self.narrow(activate(options, z), x.shape)
 
     def centred(self, options: Options, saved: Saved) -> Tensor:
         """Return the input less its mean, or the unactivated output less the bias."""
@@ -212,15 +203,21 @@ class ReferencePasses(Passes):
         return z - self.per_stat(saved.coefficients[BIAS])
 
     def gated(self, options: Options, saved: Saved, centred: Tensor, dy: Tensor) -> Tensor:
+        """Multiply ``dy`` by the activation's derivative."""
         if options.activation == NONE:
             return self.wide(dy)
+        activation, param = ACTIVATIONS[options.activation], options.activation_param
         output = saved.values if saved.from_output else saved.output
-        value = (
-            self.before_activation(centred, saved.coefficients)
-            if output is None
-            else self.wide(output)
-        )
-        return gate(options, value, self.wide(dy), is_output=output is not None)
+        if output is None:
+            z = self.before_activation(centred, saved.coefficients, saved.residual)
+            return activation.gate_by_input(z, self.wide(dy), param)
+        if activation.gate_by_output is None or not activation.output_is_enough(param):
+            raise ValueError(
+                f'The derivative of {activation.name} does not follow from its output. Save the '
+                'input, and the residual if there is one.'
+            )
+        # Such a derivative is constant in pieces, so second derivatives need no path through it.
+        return activation.gate_by_output(self.wide(output.detach()), self.wide(dy), param)
 
     def gated_sums(
         self, options: Options, saved: Saved, dy: Tensor
@@ -228,7 +225,7 @@ class ReferencePasses(Passes):
         """Return the sums of g and of g * centred, and the residual's gradient."""
         centred = self.centred(options, saved)
         gated = self.gated(options, saved, centred, dy)
-        residual = None if saved.output is None else self.narrow(gated, dy.shape)
+        residual = self.narrow(gated, dy.shape) if follows_add(saved) else None
         return sums_of(gated, gated * centred), residual
 
     def grad_sums(
@@ -262,15 +259,17 @@ class ReferencePasses(Passes):
     ) -> Tensor:
         if message is None or not options.batch_statistics:
             return self.combine(options, saved, dy, None)
-        mean, projection = self.share(options, self.averages(message))
+        # Each channel's weight goes in before the pooling, so a weight of zero needs no care.
+        scaled = self.share(options, self.averages(message)) * saved.coefficients[SCALE]
+        mean, projection = pooled(options, scaled)
         factor, offset = normalising_terms(saved)
         terms = torch.stack([offset * projection - mean, -factor * projection])
-        return self.combine(options, saved, dy, terms * saved.coefficients[SCALE])
+        return self.combine(options, saved, dy, terms)
 
     def combine(self, options: Options, saved: Saved, dy: Tensor, terms: Tensor | None) -> Tensor:
         """Return g * SCALE, plus ``terms[0] + terms[1] * centred`` from batch statistics."""
         centred, scale = self.centred(options, saved), self.per_stat(saved.coefficients[SCALE])
-        gated = self.gated(options, saved, centred, dy) if saved.output is None else self.wide(dy)
+        gated = self.wide(dy) if follows_add(saved) else self.gated(options, saved, centred, dy)
         if terms is None:
             return self.narrow(gated * scale, dy.shape)
         rest = torch.addcmul(self.per_stat(terms[0]), centred, self.per_stat(terms[1]))
@@ -282,3 +281,13 @@ class WidePasses(ReferencePasses):
 
     def narrow(self, values: Tensor, shape: torch.Size) -> Tensor:
         return values.reshape(shape)
+
+
+def input_from_output(options: Options, saved: Saved) -> Tensor:
+    """Return in float64 the input of a layer that saved its output."""
+    passes = WidePasses(saved.values, options.per_sample)
+    inverse_weight, offset, invstd, mean = (
+        passes.per_stat(saved.coefficients[row]) for row in (INVERSE_WEIGHT, OFFSET, INVSTD, MEAN)
+    )
+    x = (passes.centred(options, saved) * inverse_weight + offset) / invstd + mean
+    return x.reshape(passes.shape)

@@ -132,7 +132,7 @@ def test_the_self_check_tries_kernels_that_await_a_request(capsys):
     assert check(cpu_backends()[0])
     assert 'reference\n  with MMSYNCNORM_BACKEND=kernels: CPU kernels' in capsys.readouterr().out
     with mock.patch.object(
-        NativePasses, 'moments', lambda passes, *_: passes.new_message().fill_(1)
+        NativePasses, 'moments', lambda passes, *_: passes.new_sums().fill_(1)
     ):
         assert not check(cpu_backends()[0])
 

@@ -17,10 +17,12 @@ def remember_torch(
     *dtypes: torch.dtype,
 ) -> None: ...
 def state_fits(
-    state: StateFields, batch_statistics: bool, usual: tuple[tuple[int], torch.device, int], /
+    state: StateFields, batch_statistics: bool, expected: tuple[tuple[int], torch.device, int], /
 ) -> bool: ...
 def is_like(
-    tensor: Tensor, usual: tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device], /
+    tensor: Tensor,
+    expected: tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device],
+    /,
 ) -> bool: ...
 
 # `target` is a position in instruction_sets(), or what open_gpu() returned.
@@ -31,13 +33,13 @@ def forward(
     geometry: Geometry,
     options: Options,
     invertible: bool,
-    message: Tensor | Envelope | None,
-    table: Tensor | None,
+    sums: Tensor | Envelope | None,
+    coefficients: Tensor | None,
     x: Tensor,
     y: Tensor | None,
     residual: Tensor | None,
     state: StateFields,
-    table_is_ready: bool,
+    repeats: bool,
     /,
 ) -> None: ...
 def backward(
@@ -47,8 +49,8 @@ def backward(
     geometry: Geometry,
     options: Options,
     from_output: bool,
-    message: Tensor | Envelope | None,
-    table: Tensor,
+    sums: Tensor | Envelope | None,
+    coefficients: Tensor,
     values: Tensor,
     dx: Tensor | None,
     dy: Tensor,

@@ -45,17 +45,22 @@ class NativePasses(Passes):
         super().__init__(x, per_sample)
         self.target, self.threads_or_stream = target, threads_or_stream
         self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
-        self.usual_state = (self.channels,), self.device, DTYPES[x.dtype]
-        self.usual_tensor = self.shape, x.stride() if self.is_dense else None, x.dtype, self.device
+        self.expected_state = (self.channels,), self.device, DTYPES[x.dtype]
+        self.expected_tensor = (
+            self.shape,
+            x.stride() if self.is_dense else None,
+            x.dtype,
+            self.device,
+        )
 
         def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
             strides = (*shape[1:], 1)
             return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
 
-        self.new_table = [
+        self.new_coefficients = [
             allocator(torch.float32, coefficient_rows(i), self.stats) for i in (False, True)
         ]
-        self.new_message = allocator(torch.float64, 2 * self.stats + 2)
+        self.new_sums = allocator(torch.float64, 2 * self.stats + 2)
         self.new_vector: dict[torch.dtype | None, Callable[[], Tensor | None]] = {
             None: type(None),
             **{dtype: allocator(dtype, self.channels) for dtype in DTYPES},
@@ -67,13 +72,13 @@ class NativePasses(Passes):
         return _C.cuda_variant(self.geometry)
 
     def accepts(self, state: StateFields, options: Options) -> bool:
-        return _C.state_fits(state, options.batch_statistics, self.usual_state)
+        return _C.state_fits(state, options.batch_statistics, self.expected_state)
 
     def is_usual(self, tensor: Tensor) -> bool:
-        return _C.is_like(tensor, self.usual_tensor)
+        return _C.is_like(tensor, self.expected_tensor)
 
     def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
-        into = into or Envelope(self.new_message())
+        into = into or Envelope(self.new_sums())
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
             into, None, x, None, None, _NO_STATE, False,
@@ -84,25 +89,27 @@ class NativePasses(Passes):
         self,
         options: Options,
         x: Tensor,
-        message: Tensor | None,
+        sums: Tensor | None,
         state: StateFields,
         residual: Tensor | None = None,
         invertible: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        stages = BOTH if message is None and options.batch_statistics else MAP
+        stages = BOTH if sums is None and options.batch_statistics else MAP
         y = torch.empty_like(x)
-        table = self.new_table[invertible]()
+        coefficients = self.new_coefficients[invertible]()
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
-            message, table, x, y, residual, state, False,
+            sums, coefficients, x, y, residual, state, False,
         )  # fmt: skip
-        return y, table
+        return y, coefficients
 
-    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+    def repeat(
+        self, options: Options, x: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
         y = torch.empty_like(x)
         _C.forward(
             self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
-            None, table, x, y, residual, _NO_STATE, True,
+            None, coefficients, x, y, residual, _NO_STATE, True,
         )  # fmt: skip
         return y
 
@@ -112,18 +119,19 @@ class NativePasses(Passes):
         options: Options,
         saved: Saved,
         dy: Tensor,
-        message: Tensor | Envelope | None,
+        sums: Tensor | Envelope | None,
         types: GradientTypes,
     ) -> Gradients:
-        values, table, output, from_output, _ = saved
-        if table.dtype is not torch.float32 or not table.is_contiguous():  # A hook packed it.
-            table = table.float().contiguous()
+        values, coefficients, output, from_output, _ = saved
+        # A hook may have packed them.
+        if coefficients.dtype is not torch.float32 or not coefficients.is_contiguous():
+            coefficients = coefficients.float().contiguous()
         dx = torch.empty_like(values) if stages & MAP else None
         weight, bias = self.new_vector[types[0]](), self.new_vector[types[1]]()
         residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
-            message, table, values, dx, dy, output, residual, weight, bias,
+            sums, coefficients, values, dx, dy, output, residual, weight, bias,
         )  # fmt: skip
         return dx, weight, bias, residual
 
@@ -135,13 +143,11 @@ class NativePasses(Passes):
         types: GradientTypes,
         into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
-        into = into or Envelope(self.new_message())
+        into = into or Envelope(self.new_sums())
         return into.buffer, self._backward(REDUCE, options, saved, dy, into, types)
 
-    def grad_input(
-        self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
-    ) -> Tensor:
-        dx = self._backward(MAP, options, saved, dy, message, (None, None))[0]
+    def grad_input(self, options: Options, saved: Saved, dy: Tensor, sums: Tensor | None) -> Tensor:
+        dx = self._backward(MAP, options, saved, dy, sums, (None, None))[0]
         assert dx is not None
         return dx
 

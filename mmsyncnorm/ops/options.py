@@ -12,7 +12,7 @@ ACTIVATIONS = ('none', 'relu', 'leaky_relu', 'elu')
 NONE, RELU, LEAKY_RELU, ELU = range(4)
 CUMULATIVE = -1.0
 
-# Rows of the table that `normalize` leaves for backward. `reference.normalize` defines them.
+# Rows of the coefficients that `normalize` leaves for backward. reference.py defines them.
 MEAN, SCALE, SHIFT, INVSTD, OFFSET, BIAS, INVERSE_WEIGHT, AMPLIFICATION = range(8)
 
 

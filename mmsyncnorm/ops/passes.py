@@ -37,7 +37,7 @@ def memory_format_of(x: Tensor) -> torch.memory_format:
 class Passes(ABC):
     """Memory is ``[groups, rows, channels, inner]``, with a statistic per group and channel.
 
-    A message is float64 ``[first sums | second sums | weight | count]``, and adds across ranks.
+    The sums are float64 ``[first sums | second sums | weight | count]``, and add across ranks.
     The weight divides the sums. It is the count, or 1 where each rank counts once.
     """
 
@@ -54,7 +54,7 @@ class Passes(ABC):
         check_size(self.stats * self.count, self.stats)
 
     def accepts(self, state: StateFields, options: Options) -> bool:
-        """A quick test of the usual state. Otherwise ``core.checks`` has the last word."""
+        """A quick test of the common state. Otherwise ``core.checks`` has the last word."""
         return False
 
     def is_usual(self, tensor: Tensor) -> bool:
@@ -81,27 +81,29 @@ class Passes(ABC):
 
     @abstractmethod
     def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
-        """Return the message of the sums of x and of x^2."""
+        """Return the sums of x and of x^2."""
 
     @abstractmethod
     def normalize(
         self,
         options: Options,
         x: Tensor,
-        message: Tensor | None,
+        sums: Tensor | None,
         state: State,
         residual: Tensor | None = None,
         invertible: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Return the output and the table, and move the buffers.
+        """Return the output and the coefficients, and move the buffers.
 
-        Without a message, batch statistics are those of ``x`` alone. ``invertible`` adds the rows
+        Without sums, batch statistics are those of ``x`` alone. ``invertible`` adds the rows
         that a backward from the output needs.
         """
 
     @abstractmethod
-    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
-        """Return the output of the earlier ``normalize`` that gave this table."""
+    def repeat(
+        self, options: Options, x: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
+        """Return the output of the earlier ``normalize`` that gave these coefficients."""
 
     @abstractmethod
     def grad_sums(
@@ -112,26 +114,24 @@ class Passes(ABC):
         types: GradientTypes,
         into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
-        """Return the message of the sums of g and of g * xhat, and all gradients but the input's.
+        """Return the sums of g and of g * xhat, and all gradients but the input's.
 
         g is the gradient after the activation's derivative. It is also the residual's gradient.
         """
 
     @abstractmethod
-    def grad_input(
-        self, options: Options, saved: Saved, dy: Tensor, message: Tensor | None
-    ) -> Tensor:
+    def grad_input(self, options: Options, saved: Saved, dy: Tensor, sums: Tensor | None) -> Tensor:
         """Return the input's gradient. After a residual add, ``dy`` is the residual's gradient.
 
-        Running statistics need no message.
+        Running statistics need no sums.
         """
 
     def gradients(
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> Gradients:
         """Run both backward passes, with no exchange between them."""
-        message, (_, weight, bias, residual) = self.grad_sums(options, saved, dy, types)
-        dx = self.grad_input(options, saved, dy if residual is None else residual, message)
+        sums, (_, weight, bias, residual) = self.grad_sums(options, saved, dy, types)
+        dx = self.grad_input(options, saved, dy if residual is None else residual, sums)
         return dx, weight, bias, residual
 
     def frozen_gradients(

@@ -43,7 +43,7 @@ void read_sums(PyObject* sums, Call& call) {
     call.tag = envelope.integer();
     call.tag_at = envelope.integer();
   }
-  call.message = static_cast<double*>(Torch::get().address_of(sums, kWrites, true));
+  call.sums = static_cast<double*>(Torch::get().address_of(sums, kWrites, true));
 }
 
 void read_forward(Arguments& arguments, Call& call) {
@@ -55,7 +55,7 @@ void read_forward(Arguments& arguments, Call& call) {
   call.running_mean = read_vector(state, call, call.batch_statistics);
   call.running_var = read_vector(state, call, call.batch_statistics);
   call.batches = static_cast<Index*>(Torch::get().address_of(state.object(), kWrites, true));
-  call.table_is_ready = arguments.flag();
+  call.repeats = arguments.flag();
 }
 
 void read_backward(Arguments& arguments, Call& call) {
@@ -77,7 +77,7 @@ PyObject* run(Arguments& arguments) {
   call.from_output = arguments.flag();
   const Torch& torch = Torch::get();
   read_sums(arguments.object(), call);
-  call.table =
+  call.coefficients =
       static_cast<float*>(torch.address_of(arguments.object(), kWrites, call.shape.stats() > 0));
   call.input = read_tensor(arguments, call, kReads);
   call.result = read_tensor(arguments, call, kWrites);
@@ -125,9 +125,9 @@ PyObject* remember_torch(Arguments& arguments) {
 PyObject* state_fits(Arguments& arguments) {
   const Arguments state = arguments.tuple();
   const bool batch_statistics = arguments.flag();
-  const Arguments usual = arguments.tuple();
+  const Arguments expected = arguments.tuple();
   try {
-    return PyBool_FromLong(Torch::get().state_fits(state, batch_statistics, usual));
+    return PyBool_FromLong(Torch::get().state_fits(state, batch_statistics, expected));
   } catch (const ErrorIsSet&) {  // Something is not a dense tensor.
     PyErr_Clear();
     Py_RETURN_FALSE;

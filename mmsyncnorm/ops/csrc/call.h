@@ -15,7 +15,7 @@ using Index = long long;
 enum class Dtype : int { float32, float16, bfloat16 };
 enum class Activation : int { none, relu, leaky_relu, elu };
 
-// Each direction is a reduction, then a map. Ranks add up their messages between the two.
+// Each direction is a reduction, then a map. Ranks add up their sums between the two.
 enum Stages : int { kReduce = 1, kMap = 2, kBoth = 3 };
 
 INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
@@ -52,11 +52,11 @@ struct Call {
   bool rank_weighted;     // Each rank counts once, whatever its size.
 
   // [first sums | second sums | weight | count]. Every part adds across ranks.
-  double* message;
-  // Unless `tag_at` is 0, a reduction also writes the tag and its square there in the message.
+  double* sums;
+  // Unless `tag_at` is 0, a reduction also writes the tag and its square there in the sums.
   Index tag, tag_at;
-  // [kTableRows, stats], written by normalize and read by the passes after it.
-  float* table;
+  // [CoefficientRow, stats], written by normalize and read by the passes after it.
+  float* coefficients;
   const void* input;  // x, or with from_output the layer's output.
   void* result;       // y in forward, dx in backward.
 
@@ -64,7 +64,7 @@ struct Call {
   const void* residual;
   Vector weight, bias, running_mean, running_var;
   Index* batches;
-  bool table_is_ready;  // Repeats an earlier normalize.
+  bool repeats;  // Repeats an earlier normalize.
 
   // Backward only.
   const void* grad_output;

@@ -6,15 +6,24 @@
 namespace mmsyncnorm {
 
 // ops/reference.py fills the same rows, and says what each holds.
-enum TableRow { kMean, kScale, kShift, kInvstd, kOffset, kBias, kInverseWeight, kAmplification };
+enum CoefficientRow {
+  kMean,
+  kScale,
+  kShift,
+  kInvstd,
+  kOffset,
+  kBias,
+  kInverseWeight,
+  kAmplification
+};
 
 struct Sums {
   double first, second;
   INLINE void add(const Sums& other) { first += other.first, second += other.second; }
 };
 
-INLINE float& table_at(const Call& call, TableRow row, Index stat) {
-  return call.table[row * call.shape.stats() + stat];
+INLINE float& coefficient(const Call& call, CoefficientRow row, Index stat) {
+  return call.coefficients[row * call.shape.stats() + stat];
 }
 
 INLINE Index channel_of(const Call& call, Index stat) {
@@ -23,36 +32,36 @@ INLINE Index channel_of(const Call& call, Index stat) {
 
 INLINE void store_header(const Call& call) {
   const Index count = call.shape.count();
-  double* header = call.message + 2 * call.shape.stats();
+  double* header = call.sums + 2 * call.shape.stats();
   header[0] = double(call.rank_weighted ? lesser(count, 1) : count);
   header[1] = double(count);
   if (call.tag_at == 0) return;
-  call.message[call.tag_at] = double(call.tag);
-  call.message[call.tag_at + 1] = double(call.tag * call.tag);
+  call.sums[call.tag_at] = double(call.tag);
+  call.sums[call.tag_at + 1] = double(call.tag * call.tag);
 }
 
 // With both stages in one call nothing was exchanged, and the header may not be written yet.
 INLINE double total_weight(const Call& call) {
-  return call.stages == kBoth ? double(call.shape.count()) : call.message[2 * call.shape.stats()];
+  return call.stages == kBoth ? double(call.shape.count()) : call.sums[2 * call.shape.stats()];
 }
 INLINE double total_count(const Call& call) {
-  return call.stages == kBoth ? total_weight(call) : call.message[2 * call.shape.stats() + 1];
+  return call.stages == kBoth ? total_weight(call) : call.sums[2 * call.shape.stats() + 1];
 }
 
 INLINE Sums load_sums(const Call& call, Index stat) {
-  return {call.message[stat], call.message[call.shape.stats() + stat]};
+  return {call.sums[stat], call.sums[call.shape.stats() + stat]};
 }
 
 // What a map on its own works from.
 INLINE Sums given_sums(const Call& call, Index stat) {
-  return call.message ? load_sums(call, stat) : Sums{};
+  return call.sums ? load_sums(call, stat) : Sums{};
 }
 
-// A call with both stages may have no message.
+// A call with both stages may have nowhere to store them.
 INLINE void store_sums(const Call& call, Index stat, const Sums& sums) {
-  if (!call.message) return;
-  call.message[stat] = sums.first;
-  call.message[call.shape.stats() + stat] = sums.second;
+  if (!call.sums) return;
+  call.sums[stat] = sums.first;
+  call.sums[call.shape.stats() + stat] = sums.second;
 }
 
 struct Statistic {
@@ -72,7 +81,7 @@ INLINE Statistic batch_statistic(const Call& call, const Sums& sums) {
 struct Forward {
   static INLINE Terms<float> reduce_terms(const Call&, Index) { return {}; }
 
-  static INLINE Sums for_message(const Call& call, Index, const Sums& sums) {
+  static INLINE Sums shareable(const Call& call, Index, const Sums& sums) {
     if (!call.rank_weighted) return sums;
     const double count = double(greater(call.shape.count(), 1));
     return {sums.first / count, sums.second / count};
@@ -82,11 +91,11 @@ struct Forward {
     store_sums(call, stat, sums);
   }
 
-  // Several blocks may need one statistic's terms. Its one `owner` also fills the table.
+  // Several blocks may need one statistic's terms. Its one `owner` also fills the coefficients.
   static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums, bool owner) {
-    if (call.table_is_ready)
-      return {table_at(call, kMean, stat), table_at(call, kScale, stat),
-              table_at(call, kShift, stat), 0, 0};
+    if (call.repeats)
+      return {coefficient(call, kMean, stat), coefficient(call, kScale, stat),
+              coefficient(call, kShift, stat), 0, 0};
     const Index channel = channel_of(call, stat);
     const float weight = read(call.weight, channel, 1), bias = read(call.bias, channel);
     const Statistic statistic = call.batch_statistics ? batch_statistic(call, sums)
@@ -97,12 +106,12 @@ struct Forward {
     // What rounding the mean to float32 loses goes into the shift.
     const float offset = float(statistic.mean - mean) * invstd;
     const Terms<float> terms{mean, weight * invstd, bias - offset * weight, 0, 0};
-    if (owner && call.table) {
-      table_at(call, kMean, stat) = mean;
-      table_at(call, kScale, stat) = terms.scale;
-      table_at(call, kShift, stat) = terms.shift;
-      table_at(call, kInvstd, stat) = invstd;
-      table_at(call, kOffset, stat) = offset;
+    if (owner && call.coefficients) {
+      coefficient(call, kMean, stat) = mean;
+      coefficient(call, kScale, stat) = terms.scale;
+      coefficient(call, kShift, stat) = terms.shift;
+      coefficient(call, kInvstd, stat) = invstd;
+      coefficient(call, kOffset, stat) = offset;
       if (call.from_output)
         store_inverse(call, stat, weight, bias, sqrtf(float(statistic.variance)) * invstd);
     }
@@ -114,9 +123,9 @@ struct Forward {
     const float smallest = call.dtype == Dtype::float16 ? 0x1p-14f : 0x1p-40f;
     const float rounding = call.dtype == Dtype::float32 ? 0x1p-20f : 0x1p-8f;
     const float divisor = fmaxf(fabsf(weight), fabsf(bias) * rounding + smallest);
-    table_at(call, kBias, stat) = bias;
-    table_at(call, kInverseWeight, stat) = (weight < 0 ? -1 : 1) / divisor;
-    table_at(call, kAmplification, stat) =
+    coefficient(call, kBias, stat) = bias;
+    coefficient(call, kInverseWeight, stat) = (weight < 0 ? -1 : 1) / divisor;
+    coefficient(call, kAmplification, stat) =
         ((bias == 0 ? 0 : fabsf(bias) / spread) + smallest / slope_of(call)) / fabsf(weight);
   }
 
@@ -165,17 +174,17 @@ struct Backward {
   };
 
   static INLINE Normalised normalised(const Call& call, Index stat) {
-    if (call.from_output) return {table_at(call, kInverseWeight, stat), 0};
-    return {table_at(call, kInvstd, stat), table_at(call, kOffset, stat)};
+    if (call.from_output) return {coefficient(call, kInverseWeight, stat), 0};
+    return {coefficient(call, kInvstd, stat), coefficient(call, kOffset, stat)};
   }
 
   static INLINE Terms<float> reduce_terms(const Call& call, Index stat) {
-    return {table_at(call, call.from_output ? kBias : kMean, stat), table_at(call, kScale, stat),
-            table_at(call, kShift, stat), 0, 0};
+    return {coefficient(call, call.from_output ? kBias : kMean, stat),
+            coefficient(call, kScale, stat), coefficient(call, kShift, stat), 0, 0};
   }
 
   // Takes the sums of g and of g * (value - centre).
-  static INLINE Sums for_message(const Call& call, Index stat, const Sums& sums) {
+  static INLINE Sums shareable(const Call& call, Index stat, const Sums& sums) {
     if (call.shape.count() == 0) return sums;
     const Normalised x = normalised(call, stat);
     return {sums.first, sums.second * x.factor - sums.first * x.offset};

@@ -56,12 +56,12 @@ struct Torch {
     return owned(PyObject_CallFunctionObjArgs(function, argument, nullptr));
   }
 
-  // `usual` holds a shape, strides, a type and a device.
-  bool is_like(PyObject* tensor, Arguments usual) const {
-    return has(tensor, shape_name, usual.object()) &&
-           equals(call(stride, tensor), usual.object()) &&
-           has(tensor, dtype_name, usual.object()) && has(tensor, device_name, usual.object()) &&
-           call(is_neg, tensor).get() == Py_False;
+  // `expected` holds a shape, strides, a type and a device.
+  bool is_like(PyObject* tensor, Arguments expected) const {
+    return has(tensor, shape_name, expected.object()) &&
+           equals(call(stride, tensor), expected.object()) &&
+           has(tensor, dtype_name, expected.object()) &&
+           has(tensor, device_name, expected.object()) && call(is_neg, tensor).get() == Py_False;
   }
 
   // Tells autograd that a kernel has written to the buffers of this state.
@@ -95,10 +95,10 @@ struct Torch {
     return {address_of(tensor, kWrites, channels > 0), 1, Dtype(dtype_of(tensor))};
   }
 
-  // Whether the weight, bias, running mean, running variance and counter are all as usual.
-  bool state_fits(Arguments state, bool batch_statistics, Arguments usual) const {
-    PyObject *shape = usual.object(), *device = usual.object();
-    const int dtype = int(usual.integer());
+  // Whether the weight, bias, running mean, running variance and counter are all as expected.
+  bool state_fits(Arguments state, bool batch_statistics, Arguments expected) const {
+    PyObject *shape = expected.object(), *device = expected.object();
+    const int dtype = int(expected.integer());
     int buffers = 0;
     for (int i = 0; i < 4; ++i) {
       PyObject* vector = state.object();

@@ -83,11 +83,11 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   if (maps) in_parallel(tiling.threads, blocks, [&](Index i) { map_block(tiling.block(i)); });
 }
 
-std::unique_ptr<double[]> provide_message(Call& call) {
-  if (call.message || !(call.stages & kReduce)) return nullptr;
-  std::unique_ptr<double[]> message(new double[2 * call.shape.stats() + 2]);
-  call.message = message.get();
-  return message;
+std::unique_ptr<double[]> provide_sums(Call& call) {
+  if (call.sums || !(call.stages & kReduce)) return nullptr;
+  std::unique_ptr<double[]> sums(new double[2 * call.shape.stats() + 2]);
+  call.sums = sums.get();
+  return sums;
 }
 
 }  // namespace
@@ -108,7 +108,7 @@ const std::vector<const Kernels*>& supported_kernels() {
 }
 
 void forward(Call call, const Kernels& kernels, int threads) {
-  const auto message = provide_message(call);
+  const auto sums = provide_sums(call);
   run<Forward>(call, Tiling(call, kernels, threads), kernels.moments, kernels.normalize);
   if (!(call.stages & kMap)) return;
   if (Forward::tracks(call)) update_all_running(call);
@@ -116,7 +116,7 @@ void forward(Call call, const Kernels& kernels, int threads) {
 }
 
 void backward(Call call, const Kernels& kernels, int threads) {
-  const auto message = provide_message(call);
+  const auto sums = provide_sums(call);
   run<Backward>(call, Tiling(call, kernels, threads), kernels.grad_sums, kernels.grad_input);
   if (call.stages & kReduce && call.shape.groups != 1)
     for (Index channel = 0; channel < call.shape.channels; ++channel)

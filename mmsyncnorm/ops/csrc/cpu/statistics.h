@@ -10,12 +10,12 @@ INLINE bool is_dense_float32(const Vector& vector) {
   return vector.data && vector.stride == 1 && vector.dtype == Dtype::float32;
 }
 
-INLINE bool has_usual_vectors(Forward, const Call& call) {
+INLINE bool has_dense_vectors(Forward, const Call& call) {
   return is_dense_float32(call.weight) && is_dense_float32(call.bias) &&
          is_dense_float32(call.running_mean) && is_dense_float32(call.running_var);
 }
 
-INLINE bool has_usual_vectors(Backward, const Call& call) {
+INLINE bool has_dense_vectors(Backward, const Call& call) {
   return is_dense_float32(call.grad_weight) && is_dense_float32(call.grad_bias);
 }
 
@@ -25,9 +25,9 @@ INLINE bool has_usual_vectors(Backward, const Call& call) {
 template <class Direction, class Step>
 [[gnu::flatten]] INLINE void for_each_stat(Call call, Range stats, Step step) {
   call.stages = kMap;  // On a CPU the header is written first, so the totals are always in it.
-  if (has_usual_vectors(Direction{}, call) && call.shape.groups == 1 && call.batch_statistics &&
-      call.momentum >= 0 && call.table && !call.table_is_ready && !call.from_output &&
-      call.message && total_weight(call) != 0) {
+  if (has_dense_vectors(Direction{}, call) && call.shape.groups == 1 && call.batch_statistics &&
+      call.momentum >= 0 && call.coefficients && !call.repeats && !call.from_output && call.sums &&
+      total_weight(call) != 0) {
 #pragma GCC ivdep
     for (Index i = 0; i < stats.size; ++i) step(call, i, stats.first + i);
   } else {
@@ -53,7 +53,7 @@ template <class Direction>
 template <class Direction>
 [[gnu::noinline]] void store_all(const Call& call, Range stats, const Sums* sums) {
   for_each_stat<Direction>(call, stats, [&](const Call& call, Index i, Index stat) {
-    Direction::store(call, stat, Direction::for_message(call, stat, sums[i]));
+    Direction::store(call, stat, Direction::shareable(call, stat, sums[i]));
   });
 }
 

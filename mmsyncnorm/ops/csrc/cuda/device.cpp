@@ -78,10 +78,10 @@ Work Device::prepare(const Call& call, bool backward) const {
   const bool has_both = call.stages == kBoth;
   const Plan plan =
       plan_for(properties_, call.shape, variant, backward, has_both && single_kernel_);
-  const bool reads_message =
+  const bool reads_sums =
       !plan.is_whole || moves_buffers_afterwards(call) || adds_groups_afterwards(call);
-  const Index message = has_both && reads_message && !call.message ? 2 * call.shape.stats() + 2 : 0;
-  return {backward, variant, plan, (call.stages & kReduce ? 2 * plan.partials : 0) + message};
+  const Index sums = has_both && reads_sums && !call.sums ? 2 * call.shape.stats() + 2 : 0;
+  return {backward, variant, plan, (call.stages & kReduce ? 2 * plan.partials : 0) + sums};
 }
 
 void Device::run(Call call, const Work& work, const Module& module, double* scratch,
@@ -90,7 +90,7 @@ void Device::run(Call call, const Work& work, const Module& module, double* scra
   const Plan& plan = work.plan;
   Grid grid = plan.grid;
   grid.partials = reinterpret_cast<Sums*>(scratch);
-  if (work.scratch_size > 2 * plan.partials) call.message = scratch + 2 * plan.partials;
+  if (work.scratch_size > 2 * plan.partials) call.sums = scratch + 2 * plan.partials;
   const auto launch = [&](Handle kernel, Index blocks, Index shared_bytes, int stages) {
     Call part = call;
     part.stages = stages;

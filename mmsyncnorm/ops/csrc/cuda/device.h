@@ -12,7 +12,7 @@ struct Work {
   bool backward;
   Variant variant;
   Plan plan;
-  Index scratch_size;  // The partial sums, and then the message if the call needs one and has none.
+  Index scratch_size;  // The partial sums, then the totals if the call has no room for them.
 };
 
 struct Module {

@@ -18,7 +18,7 @@ template <class Passes>
 INLINE bool reduce(const Call& call, const Grid& grid, const Tile& tile, const Walk& walk) {
   Ring<Passes::kBackward, false> ring(call.shape, grid, Passes::reduce_sources(call));
   ring.start(walk);
-  if (blockIdx.x == 0 && threadIdx.x == 0 && call.message) store_header(call);
+  if (blockIdx.x == 0 && threadIdx.x == 0 && call.sums) store_header(call);
   return pool(grid, tile, call.stages & kMap, [&](unsigned split) {
     if (split != tile.split) ring.start(Walk(call.shape, grid, tile, split));
     return Passes::reduce(call, grid, tile, ring);
@@ -39,7 +39,7 @@ INLINE void run(const Call& call, const Grid& grid) {
   if (maps) ring.start(walk, ring_is_filled);
   const auto sums_of = [&](int number) {
     const unsigned stat = tile.first_stat + number;
-    return reduces ? Maths::for_message(call, stat, totals()[number]) : given_sums(call, stat);
+    return reduces ? Maths::shareable(call, stat, totals()[number]) : given_sums(call, stat);
   };
   // The block's last threads keep the books, while its first ones work out the terms.
   if (const int number = kThreads - 1 - threadIdx.x; tile.split == 0 && number < tile.filled) {
@@ -70,7 +70,7 @@ INLINE void add_partials(const Call& call, const Grid& grid) {
   }
   sums = team.add(sums);
   if (team.member == 0 && stat < call.shape.stats())
-    Maths::store(call, stat, Maths::for_message(call, stat, sums));
+    Maths::store(call, stat, Maths::shareable(call, stat, sums));
 }
 
 #define KERNEL(name)                                                               \

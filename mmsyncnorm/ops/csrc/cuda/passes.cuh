@@ -109,7 +109,8 @@ struct BackwardPasses {
       for_each_lane(
           [&](int lane) { terms[lane] = Backward::reduce_terms(call, tile.stat_of(lane)); });
     if (tile.has_stat)
-      prefetch(&table_at(call, kInvstd, tile.stat)), prefetch(&table_at(call, kOffset, tile.stat));
+      prefetch(&coefficient(call, kInvstd, tile.stat)),
+          prefetch(&coefficient(call, kOffset, tile.stat));
     Products mine[kLanes] = {}, fresh[kLanes] = {};
     const auto settle = [&] {
       for_each_lane([&](int lane) { mine[lane].add(fresh[lane]), fresh[lane] = {}; });

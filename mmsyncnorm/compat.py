@@ -1,7 +1,7 @@
 """What differs between the supported versions of torch, and the private calls that we rely on."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -41,6 +41,11 @@ def is_replaying() -> bool:
 def is_capturing(tensor: Tensor) -> bool:
     """Whether work on the tensor goes into a CUDA graph, where the host may read nothing."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def stream_getter(device: torch.device) -> Callable[[], int]:
+    """Return what gives the handle of the device's current stream, without building a Stream."""
+    return partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:

@@ -1,6 +1,5 @@
 """Chooses what runs the passes on each device."""
 
-import os
 from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple
@@ -8,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import stream_getter
 from ..log import warn_once
-from ..settings import switch
+from ..settings import backend_choice, switch
 from . import kernel_cache, nvrtc
 from .first_use_check import FirstUseCheck
 from .passes import Passes
@@ -74,20 +74,11 @@ def open_gpu(index: int) -> object:
 def cuda_backend(index: int) -> Backend:
     from .native import NativePasses
 
-    stream = partial(torch._C._cuda_getCurrentRawStream, index)
+    stream = stream_getter(torch.device('cuda', index))
     return Backend(
         f'CUDA kernels (sm_{_architecture(index)}, NVRTC {nvrtc.load().version})',
         FirstUseCheck(partial(NativePasses, target=open_gpu(index), threads_or_stream=stream)),
     )
-
-
-def _choice() -> str:
-    choice = os.environ.get('MMSYNCNORM_BACKEND', '').strip().lower() or 'auto'
-    if choice not in ('auto', 'kernels', 'reference'):
-        raise ValueError(
-            f"MMSYNCNORM_BACKEND is {choice!r}. Set it to 'kernels' or 'reference', or unset it."
-        )
-    return choice
 
 
 def _is_nvidia(device: torch.device) -> bool:
@@ -96,7 +87,7 @@ def _is_nvidia(device: torch.device) -> bool:
 
 def awaits_opt_in(device: torch.device) -> bool:
     """Kernels are a default only once the whole suite has passed on hardware of their kind."""
-    return _is_nvidia(device) and _choice() == 'auto' and not _wants_single_kernel()
+    return _is_nvidia(device) and backend_choice() == 'auto' and not _wants_single_kernel()
 
 
 @cache
@@ -108,7 +99,7 @@ def backend_for(device: torch.device) -> Backend:
             '`python -m mmsyncnorm`, then set MMSYNCNORM_BACKEND=kernels.'
         )
         return REFERENCE
-    return REFERENCE if _choice() == 'reference' else kernels_for(device)
+    return REFERENCE if backend_choice() == 'reference' else kernels_for(device)
 
 
 def kernels_for(device: torch.device) -> Backend:

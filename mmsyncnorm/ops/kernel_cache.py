@@ -1,25 +1,19 @@
 """Keeps compiled CUDA kernels on disk, for the next run and for the other ranks."""
 
 import hashlib
-import os
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from ..log import warn_once
+from ..settings import kernel_cache_folder
 from . import nvrtc
-
-
-def directory() -> Path:
-    base = os.environ.get('XDG_CACHE_HOME') or '~/.cache'
-    return Path(os.path.expanduser(os.environ.get('MMSYNCNORM_CACHE_DIR') or f'{base}/mmsyncnorm'))
 
 
 def cached(key: bytes, build: Callable[[], bytes]) -> bytes:
     """Return the image stored under ``key``. One that is missing or damaged is built anew."""
     name = hashlib.sha256(key).hexdigest()
-    path = directory() / f'{name}.kernel'
+    path = kernel_cache_folder() / f'{name}.kernel'
 
     def checksum(image: bytes) -> bytes:
         return hashlib.sha256(name.encode() + image).digest()

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+from mmengine.logging import MMLogger
+
 from mmsyncnorm.ops import nvrtc
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +49,14 @@ def tool(name, *arguments):
     """Run a tool in this process, which saves importing torch again."""
     with mock.patch.object(sys, 'argv', [name, *map(str, arguments)]):
         runpy.run_path(str(ROOT / 'tools' / name), run_name='__main__')
+
+
+def train(config, folder, steps, *options, settings=()):
+    """Return the log of a short run."""
+    settings += f'train_cfg.max_iters={steps}', 'default_hooks.logger.interval=10'
+    with mock.patch.dict(MMLogger._instance_dict, clear=True):
+        tool('train.py', config, '--work-dir', folder, *options, '--cfg-options', *settings)
+    return max(folder.glob('*/*.log')).read_text()
 
 
 def snippets(page, language):

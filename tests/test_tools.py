@@ -11,7 +11,7 @@ from unittest import mock
 import backends
 import pytest
 import torch
-from commands import ROOT, environment, logged, run, tool
+from commands import ROOT, environment, logged, run, tool, train
 from mmengine.logging import MMLogger
 
 import mmsyncnorm.__main__ as self_check
@@ -19,14 +19,6 @@ from mmsyncnorm.launch.checkpoints import read_checkpoint
 from mmsyncnorm.ops.native import NativePasses
 
 DIGITS = ROOT / 'configs/digits/naive_sync_bn.py'
-
-
-def train(config, folder, steps, *options, settings=()):
-    """Return the log of a short run."""
-    settings += f'train_cfg.max_iters={steps}', 'default_hooks.logger.interval=10'
-    with mock.patch.dict(MMLogger._instance_dict, clear=True):
-        tool('train.py', config, '--work-dir', folder, *options, '--cfg-options', *settings)
-    return max(folder.glob('*/*.log')).read_text()
 
 
 def evaluate(config, checkpoint, folder):

@@ -1,7 +1,7 @@
 """Train a model from a config. For several ranks use tools/dist_train.sh or torchrun."""
 
 from mmsyncnorm.launch.config import load_config, make_parser
-from mmsyncnorm.launch.runner import as_a_command, build_runner, enable_amp, enable_resume
+from mmsyncnorm.launch.runner import as_a_command, build_runner, enable_amp
 
 
 def main() -> None:
@@ -11,7 +11,7 @@ def main() -> None:
         nargs='?',
         const='auto',
         metavar='CHECKPOINT',
-        help='continue from this checkpoint or, with none given, the latest in the work dir',
+        help='continue from this checkpoint or, with none given, the newest in the work dir',
     )
     parser.add_argument('--amp', action='store_true', help='mixed precision (bfloat16 on a CPU)')
     arguments = parser.parse_args()
@@ -19,9 +19,7 @@ def main() -> None:
         config = load_config(arguments)
         if arguments.amp:
             enable_amp(config)
-        if arguments.resume:
-            enable_resume(config, arguments.resume)
-        build_runner(config, arguments.launcher).train()
+        build_runner(config, arguments.launcher, arguments.resume).train()
 
 
 if __name__ == '__main__':

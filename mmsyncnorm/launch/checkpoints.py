@@ -1,6 +1,8 @@
 """Reads mmengine's checkpoints without letting a file run code."""
 
+import io
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,7 @@ def _history_statistic(owner: object, name: str) -> object:
     return getattr(HistoryBuffer, name)
 
 
-def mmengine_objects_allowed() -> AbstractContextManager:
-    """Let ``weights_only``, torch's default since 2.6, accept mmengine's logs and no more."""
-    if torch.__version__ < '2.6':
-        return nullcontext()
+def _allow_list() -> AbstractContextManager:
     builders = np.zeros(1).__reduce__()[0], np.float64(0).__reduce__()[0]
     allowed: list[Any] = [HistoryBuffer, np.ndarray, np.dtype]
     allowed += [type(np.dtype(code)) for code in ('f4', 'f8', 'i4', 'i8', 'u1', '?')]
@@ -36,16 +35,38 @@ def mmengine_objects_allowed() -> AbstractContextManager:
     return torch.serialization.safe_globals([item for item in allowed if item not in already])
 
 
-def require_file(path: str | Path) -> None:
-    if not Path(path).is_file():
+@cache
+def _can_allow_logs() -> bool:
+    """Tried out, since a build such as 2.6.0a0 may lie on either side of the change."""
+    sample = io.BytesIO()
+    torch.save(HistoryBuffer([0.5], [1]), sample)
+    sample.seek(0)
+    try:
+        with _allow_list():
+            torch.load(sample, weights_only=True)
+    except Exception:  # Each older torch fails in its own way.
+        return False
+    return True
+
+
+def mmengine_objects_allowed() -> AbstractContextManager:
+    """Let ``weights_only``, torch's default since 2.6, accept mmengine's logs and no more."""
+    return _allow_list() if _can_allow_logs() else nullcontext()
+
+
+def read_checkpoint(path: str | Path, *, for_runner: bool = False) -> Any:
+    """Read a local file.
+
+    Args:
+        for_runner: The Runner is about to load it. Where torch cannot read mmengine's logs
+            safely, read it as the Runner will.
+    """
+    if not Path(path).expanduser().is_file():
         raise UsageError(f'There is no checkpoint at {path}. Give the path of a .pth file.')
-
-
-def read_checkpoint(path: str | Path) -> Any:
-    require_file(path)
+    safety: dict[str, Any] = {} if for_runner and not _can_allow_logs() else {'weights_only': True}
     try:
         with mmengine_objects_allowed():
-            return torch.load(path, map_location='cpu', weights_only=True)
+            return torch.load(Path(path).expanduser(), map_location='cpu', **safety)
     except Exception as error:  # A damaged file can make the unpickler raise anything.
         lines = [line.strip() for line in str(error).splitlines()] or [type(error).__name__]
         cause = next((line for line in lines if 'Unsupported' in line), lines[0]).split('. ')[0]

@@ -13,13 +13,13 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.optim import OptimWrapper
 from mmengine.registry import RUNNERS
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import Runner
 
-from ..log import logger
 from ..openmmlab.audit import DroppedActivationError, audit
 from ..ops.backends import backend_for
 from . import UsageError
-from .checkpoints import mmengine_objects_allowed, read_checkpoint, require_file
+from .checkpoints import mmengine_objects_allowed, read_checkpoint
+from .resume import plan_resume
 
 
 class CpuAmpOptimWrapper(OptimWrapper):
@@ -44,15 +44,6 @@ def enable_amp(config: Config) -> None:
         wrapper.setdefault('loss_scale', 'dynamic')
 
 
-def enable_resume(config: Config, checkpoint: str) -> None:
-    latest = find_latest_checkpoint(config.work_dir) if checkpoint == 'auto' else checkpoint
-    if latest:
-        config.resume, config.load_from = True, latest
-    else:
-        config.resume = False
-        logger.warning('%s holds no checkpoint yet, so training starts afresh.', config.work_dir)
-
-
 def _start_cpu_ranks(config: Config) -> None:
     """mmengine would pick a GPU for each rank, and give its number to DDP."""
     if config.launcher != 'pytorch':
@@ -67,18 +58,21 @@ def _start_cpu_ranks(config: Config) -> None:
     config.model_wrapper_cfg = {**wrapper, 'device_ids': None}
 
 
-def build_runner(config: Config, launcher: str | None) -> Any:
+def build_runner(config: Config, launcher: str | None, resume: str | None = None) -> Any:
+    """``resume`` is the value of ``--resume``: a checkpoint, ``'auto'`` or None."""
     under_torchrun = 'LOCAL_RANK' in os.environ and 'WORLD_SIZE' in os.environ
     config.launcher = launcher or ('pytorch' if under_torchrun else 'none')
     if config.launcher == 'pytorch' and not under_torchrun:
         raise UsageError('--launcher pytorch needs torchrun. Use tools/dist_train.sh.')
+    resume_hook = plan_resume(config, resume)
     checkpoint = config.get('load_from')
-    if checkpoint and '://' not in checkpoint:
-        # Fail now and clearly. Before 2.6, weights_only cannot read mmengine's files.
-        (read_checkpoint if torch.__version__ >= '2.6' else require_file)(checkpoint)
+    if checkpoint and '://' not in checkpoint and not config.resume:
+        read_checkpoint(checkpoint, for_runner=True)  # Fail now and clearly.
     if config.launcher != 'none' and get_device() == 'cpu':
         _start_cpu_ranks(config)
     runner = RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
+    if resume_hook:
+        runner.register_hook(resume_hook)
     audit(runner)
     device = torch.empty(0, device=get_device()).device
     runner.logger.info(f'mmsyncnorm runs on {device} with: {backend_for(device).name}')

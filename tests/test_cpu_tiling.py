@@ -1,4 +1,4 @@
-"""How the CPU kernels cut a tensor into blocks, share those among threads and store them."""
+"""How the CPU kernels cut a tensor into blocks and share those among threads."""
 
 import itertools
 import json
@@ -11,16 +11,12 @@ import backends
 import pytest
 import torch
 from commands import compiled
-from truth import KERNEL_TYPES, channels_last, check_step, joined, randomised, step
+from truth import channels_last, check_step, randomised, step
 
 import mmsyncnorm
 
 THREADS = [1, 2, 3, 4, 6, 7, 16, 48]
 CHANNELS = [1, 3, 18, 64, 255, 257, 512, 720, 1025, 1280, 1536, 2048, 2049, 2304, 4100]
-MIB = 2**20
-# A family's number in cpu/processor.h, and its L2 cache.
-OTHER, SKYLAKE, XEON = (0, 2 * MIB), (1, MIB), (1, 2 * MIB)
-ZEN3, ZEN4, ZEN5 = (2, MIB // 2), (3, MIB), (4, MIB)
 
 
 class Block(NamedTuple):
@@ -41,7 +37,6 @@ class Tiling(NamedTuple):
     shape: tuple  # Groups, rows, channels and positions.
     threads: int
     by_columns: bool
-    bypasses_caches: bool
     blocks: list
 
 
@@ -49,13 +44,12 @@ class Tiling(NamedTuple):
 def tilings(tmp_path_factory):
     program = compiled('print_blocks.cpp', tmp_path_factory.mktemp('tiling'))
 
-    def of(cases, processor=OTHER, output_address=0):
+    def of(cases):
         text = '\n'.join(' '.join(map(str, (*shape, threads))) for shape, threads in cases)
-        command = [program, *map(str, (*processor, output_address))]
-        lines = subprocess.check_output(command, input=text, text=True).splitlines()
+        lines = subprocess.check_output([program], input=text, text=True).splitlines()
         return [
-            Tiling(shape, threads, by_columns, bypasses, [Block(*block) for block in blocks])
-            for (shape, _), (threads, by_columns, bypasses, *blocks) in zip(
+            Tiling(shape, threads, by_columns, [Block(*block) for block in blocks])
+            for (shape, _), (threads, by_columns, *blocks) in zip(
                 cases, map(json.loads, lines), strict=True
             )
         ]
@@ -63,8 +57,8 @@ def tilings(tmp_path_factory):
     return of
 
 
-@pytest.fixture(scope='module', params=[OTHER, ZEN3], ids=['other', 'zen3'])
-def random_tilings(tilings, request):
+@pytest.fixture(scope='module')
+def random_tilings(tilings):
     draw, cases = random.Random(0), []
     while len(cases) < 1500:
         groups, rows = draw.choice([1, 1, 1, 2, 3]), round(2 ** draw.uniform(0, 13))
@@ -72,7 +66,7 @@ def random_tilings(tilings, request):
         shape = groups, rows, draw.choice(CHANNELS), positions
         if math.prod(shape) <= 8_000_000:
             cases.append((shape, draw.choice(THREADS)))
-    return tilings(cases, request.param)
+    return tilings(cases)
 
 
 def test_blocks_hold_each_element_once(random_tilings):
@@ -86,8 +80,8 @@ def test_blocks_hold_each_element_once(random_tilings):
 
 
 def test_blocks_fit_the_kernels(random_tilings):
-    """Their arrays hold 2,048 columns, and a store past the caches must start a line."""
-    for shape, _, by_columns, _, blocks in random_tilings:
+    """Their arrays hold 2,048 columns, and channels-last blocks share no cache line."""
+    for shape, _, by_columns, blocks in random_tilings:
         for block in blocks:
             assert 0 < block.channels * (shape[3] if by_columns else 1) <= 2048, shape
             assert shape[3] > 1 or block.first_channel % 32 == 0, shape
@@ -101,11 +95,10 @@ def test_no_thread_has_much_more_than_its_share(tilings, random_tilings):
         assert busiest <= 1.25 * math.prod(shape) / threads, (shape, threads)
 
 
-@pytest.mark.parametrize('processor', [OTHER, ZEN3])
-def test_an_empty_tensor_still_has_a_block_for_each_statistic(tilings, processor):
+def test_an_empty_tensor_still_has_a_block_for_each_statistic(tilings):
     sizes = itertools.product([0, 1, 2], [0, 4, 100, 2000], [0, 5, 3000], [0, 1, 9, 600])
     shapes = [shape for shape in sizes if 0 in shape]
-    for shape, *_, blocks in tilings([(shape, 4) for shape in shapes], processor):
+    for shape, *_, blocks in tilings([(shape, 4) for shape in shapes]):
         assert sum(block.channels for block in blocks) == shape[0] * shape[2], shape
         assert all(block.channels for block in blocks), shape
 
@@ -121,27 +114,8 @@ def test_a_layer_pruned_to_no_channels(name, shape):
 
 def test_many_threads_do_not_repeat_the_work_on_short_columns(tilings):
     shapes = (1, 128, 256, 49), (1, 64, 512, 49), (1, 64, 2048, 49), (1, 64, 8192, 1)
-    for shape, _, by_columns, _, blocks in tilings([(s, t) for s in shapes for t in (2, 3, 16)]):
+    for shape, _, by_columns, blocks in tilings([(s, t) for s in shapes for t in (2, 3, 16)]):
         assert by_columns and {block.rows for block in blocks} == {shape[1]}, shape
-
-
-@pytest.mark.parametrize(
-    ('shape', 'threads', 'is_uncut'),
-    [
-        ((1, 95, 2048, 1), 1, False),
-        ((1, 96, 2048, 1), 1, True),
-        ((1, 191, 512, 1), 2, False),
-        ((1, 192, 512, 1), 2, True),
-        ((2, 96, 1280, 1), 2, True),  # Each thread has a sample of instance norm.
-        ((1, 392, 2048, 1), 4, True),
-        ((1, 392, 2048, 1), 5, False),
-        ((1, 392, 2049, 1), 2, False),
-    ],
-)
-def test_zen3_leaves_rows_uncut_if_each_thread_gets_enough(tilings, shape, threads, is_uncut):
-    for processor, expected in (ZEN3, is_uncut), (ZEN5, False):
-        (tiling,) = tilings([(shape, threads)], processor)
-        assert all(block.channels == shape[2] for block in tiling.blocks) == expected, processor
 
 
 @pytest.mark.parametrize('name', backends.CPU_KERNELS)
@@ -150,7 +124,6 @@ def test_results_on_both_sides_of_each_limit(name, threads):
     channels_first = [(2, 70, 6, 1), (2, 70, 7, 1), (47, 70, 7, 7), (48, 70, 7, 7)]
     channels_first += [(520, 3, 512, 1), (520, 3, 513, 1)]
     wide = [(2, channels, 32, 16) for channels in (1025, 2048, 2049)] + [(3, 1281, 11, 31)]
-    wide += [(rows, 1281, 1, 1) for rows in (191, 192)]
     inputs = [*map(torch.randn, channels_first), *(channels_last(torch.randn(s)) for s in wide)]
     families = [mmsyncnorm.NaiveSyncBatchNorm2d] * len(inputs) + [mmsyncnorm.FusedInstanceNorm2d]
     inputs.append(channels_last(torch.randn(3, 1100, 6, 6)))
@@ -161,52 +134,9 @@ def test_results_on_both_sides_of_each_limit(name, threads):
                 check_step(randomised(layer), x.to(dtype))
 
 
-@pytest.mark.parametrize(
-    ('shape', 'threads', 'processors'),
-    [
-        ((1, 12_287, 64, 1), 1, []),
-        ((1, 12_288, 64, 1), 1, [XEON]),  # 3 MiB
-        ((1, 12_288, 64, 1), 2, []),
-        ((1, 32_767, 64, 1), 1, [XEON]),
-        ((1, 32_768, 64, 1), 2, [XEON, ZEN4, ZEN5]),  # 8 MiB
-        ((1, 32_768, 64, 1), 3, []),
-        ((1, 65_536, 50, 1), 1, []),  # Its rows are no whole lines.
-        ((1, 2, 64, 16_385), 2, [ZEN4, ZEN5]),
-        ((1, 8, 1024, 512), 1, [ZEN4, ZEN5]),
-        ((1, 8, 1024, 511), 1, []),
-        ((1, 512, 16, 512), 1, []),  # By columns, whose blocks start anywhere in a line.
-    ],
-)
-def test_which_outputs_are_stored_past_the_caches(tilings, shape, threads, processors):
-    for processor in OTHER, SKYLAKE, XEON, ZEN3, ZEN4, ZEN5:
-        (aligned,), (shifted,) = (tilings([(shape, threads)], processor, at) for at in (64, 96))
-        assert aligned.bypasses_caches == (processor in processors), processor
-        assert not shifted.bypasses_caches, processor
-
-
-@pytest.mark.parametrize('dtype', KERNEL_TYPES)
-@pytest.mark.parametrize(
-    'sample',
-    [
-        *((channels,) for channels in (16, 32, 48, 50, 96, 100, 1040, 2080)),
-        *((3, 1024), (5, 1025), (1, 9001)),
-    ],
-)
-@pytest.mark.parametrize('threads', [1, 2])
-def test_an_output_past_the_caches_has_the_bits_of_its_pieces(dtype, sample, threads):
-    """Each type has rows of 1, 3 and 65 lines, and of no whole lines. Odd planes start anywhere."""
-    rows = 8 * MIB // dtype.itemsize // math.prod(sample) + 3
-    x, dy = torch.randn(2, rows, *sample).to(dtype)
-    layer = randomised(mmsyncnorm.NaiveSyncBatchNorm1d(sample[0], activation='leaky_relu')).eval()
-    with backends.on_threads(threads), backends.use(backends.BEST_CPU):
-        whole = step(layer, x, dy)
-        pieces = joined([step(layer, *piece) for piece in zip(x.chunk(8), dy.chunk(8))])
-    assert torch.equal(whole['y'], pieces['y']) and torch.equal(whole['dx'], pieces['dx'])
-
-
-@pytest.mark.parametrize('shape', [(3, 9, 281, 281), (1, 3, 837, 837), (2, 16, 257, 257)])
+@pytest.mark.parametrize('shape', [(3, 9, 81, 81), (1, 3, 237, 237)])
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
-def test_training_past_the_caches(shape, arrange):
+def test_large_planes_on_two_threads(shape, arrange):
     """The second shape has too few planes for the threads, which then share each one."""
     x, channels = arrange(torch.randn(shape)), shape[1]
     batch = mmsyncnorm.NaiveSyncBatchNorm2d(channels, activation='relu')

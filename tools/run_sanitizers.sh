@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
 # A long round of the property tests, with the CPU kernels and the emulated CUDA kernels under
 # AddressSanitizer and UBSan, then the real ones under compute-sanitizer if there is a GPU.
-# The CPU kernels run as on each kind of processor, with AVX-512 emulated. On x86 that needs AVX2.
 # Run it in the environment that tools/run_tests.sh made. It builds a copy of the checkout.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -13,23 +12,12 @@ git ls-files -z | xargs -0 cp --parents -t "$copy"
 (
   cd "$copy"
   flags='-fsanitize=address,undefined -fno-sanitize-recover=all'
-  compiler=$copy/tests/emulation/compile_without_avx512.sh
-  CC=$compiler CXX=$compiler CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags \
-    python setup.py --quiet build_ext --inplace
-
-  test_as() {
-    echo "As on $1:"
-    # The emulated GPU's threads are fibres, whose stacks AddressSanitizer cannot follow.
-    EMULATED_PROCESSOR=$1 EMULATION_FLAGS="$flags --param=asan-stack=0" \
-      ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$copy \
-      LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
-      python -m pytest -q --capture=sys "${@:2}"
-  }
-  test_as zen5 tests/test_{properties,cpu_tiling,cpu_statistics,cuda_splits}.py \
-    -k 'not gpu and not reference'
-  for processor in skylake xeon zen3 zen4; do
-    test_as "$processor" tests/test_cpu_tiling.py -k 'each_limit or (past_the_caches and not which)'
-  done
+  CFLAGS=$flags CXXFLAGS=$flags LDFLAGS=$flags python setup.py --quiet build_ext --inplace
+  # The emulated GPU's threads are fibres, whose stacks AddressSanitizer cannot follow.
+  EMULATION_FLAGS="$flags --param=asan-stack=0" ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$copy \
+    LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
+    python -m pytest -q --capture=sys -k 'not gpu and not reference' \
+    tests/test_{properties,cpu_tiling,cpu_statistics,cuda_splits}.py
 )
 
 if python -c 'import torch; exit(not torch.cuda.is_available())'; then

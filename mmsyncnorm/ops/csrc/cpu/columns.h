@@ -14,11 +14,10 @@ struct Matrix {
   Index last_width;  // Of the short line after the others, made of the rows left over.
   Index part;        // The lines of each stream.
   Index inner, channels;
-  Streams streams;
   Index ahead, turn;  // From column `turn` on, looking ahead passes the end of one more line.
 
   INLINE Matrix(const Shape& shape, const Block& block)
-      : inner(shape.inner), channels(block.channels.size), streams(block.streams) {
+      : inner(shape.inner), channels(block.channels.size) {
     const Index rows = block.rows.size, row_width = channels * inner;
     stride = shape.channels * inner;
     start = start_of(shape, block);
@@ -29,17 +28,17 @@ struct Matrix {
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;
     // Streams that are a multiple of 4 KiB apart share L1 sets, and evict each other's lines.
-    part = lines / streams.count;
+    part = lines / kStreams;
     if (part >= 8 && part % 2 == 0) --part;
-    const Index rest = streams.look_ahead % width;
-    ahead = streams.look_ahead / width * stride + rest, turn = width - rest;
+    const Index distance = kLookAhead<M> / kStreams, rest = distance % width;
+    ahead = distance / width * stride + rest, turn = width - rest;
   }
 
   // After the streams, each line that they leave is a bundle of its own. The short one is last.
-  INLINE Index bundles() const { return lines - (streams.count - 1) * part + 1; }
+  INLINE Index bundles() const { return lines - (kStreams - 1) * part + 1; }
   INLINE Bundle bundle(Index index) const {
-    if (index < part) return {start + index * stride, part * stride, streams.count, width};
-    const Index line = index + (streams.count - 1) * part;
+    if (index < part) return {start + index * stride, part * stride, kStreams, width};
+    const Index line = index + (kStreams - 1) * part;
     return {start + line * stride, stride, 1, line < lines ? width : last_width};
   }
 
@@ -124,7 +123,7 @@ void reduce_columns(const Shape& shape, const Block& block, const BlockTerms& ch
   Pair<LaneSums> totals[kMaxSpans];
   for (Index span = 0; span < spans; ++span) totals[span] = {};
 
-  const Index bundles_in_run = kRun / matrix.streams.count;
+  const Index bundles_in_run = kRun / kStreams;
   for (Index begin = 0; begin < matrix.bundles(); begin += bundles_in_run) {
     const Index whole_line = matrix.start + lesser(begin, matrix.lines - 1) * matrix.stride;
     for_each_span(matrix.width, [&](Index first, auto span) {
@@ -149,18 +148,18 @@ void reduce_columns(const Shape& shape, const Block& block, const BlockTerms& ch
 }
 
 // Works from the end in chunks: what the reduction read last is still in the cache.
-template <class M, class Whole, class Op>
+template <class M, class Op>
 void map_columns(const Shape& shape, const Block& block, const BlockTerms& channel_terms,
                  const Op op) {
   constexpr Index kChunkElements = 131072;
   const Matrix<M> matrix(shape, block);
   SpanTerms terms[kMaxSpans];
   spread(matrix, channel_terms, terms);
-  const Index chunk = ceil_div(kChunkElements, matrix.streams.count * matrix.width);
+  const Index chunk = ceil_div(kChunkElements, kStreams * matrix.width);
   for (Index end = matrix.bundles(); end > 0; end -= chunk)
     for (Index i = greater(end - chunk, 0); i < end; ++i) {
       const Bundle bundle = matrix.bundle(i);
-      for_each_span<Whole>(bundle.width, [&](Index first, auto span) {
+      for_each_span(bundle.width, [&](Index first, auto span) {
         const SpanTerms mine = in_registers(terms[span_at(first)]);
         bundle.for_each_line(first, [&](Index at) { op(mine, at, matrix.ahead_of(first), span); });
       });

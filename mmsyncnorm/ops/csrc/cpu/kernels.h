@@ -12,7 +12,6 @@ namespace mmsyncnorm::cpu {
 
 constexpr Index kCachedColumns = 1024;  // Keeps a block's terms and sums in the L1 cache.
 constexpr Index kMaxColumns = 2048;     // Up to here a channels-last row is still faster uncut.
-constexpr Index kLineBytes = 64;
 
 struct Range {
   Index first, size;
@@ -23,20 +22,12 @@ INLINE Range share(Index size, Index part, Index parts) {
   return {begin, size * (part + 1) / parts - begin};
 }
 
-// Some processors use all their bandwidth only if a core reads several distant places side by side.
-struct Streams {
-  Index count;
-  Index look_ahead;  // Elements that each one asks for before it needs them.
-};
-
 // A part of one group. By columns it has whole rows of `inner` positions, and vector lanes run
 // across channels. By planes the lanes share a channel.
 struct Block {
   bool by_columns;
   Index group;
   Range channels, rows, positions;
-  Streams streams;
-  bool bypasses_caches;  // With an output that starts a cache line. By columns, so must each row.
 };
 
 // The terms of a block's channels, field by field, so that they move as vectors. The padding keeps

@@ -6,6 +6,7 @@ namespace mmsyncnorm::cpu {
 namespace {
 
 constexpr int kSpan = 2 * kLanes;  // Adjacent elements in a Pair.
+constexpr int kLineBytes = 64;
 
 template <class T>
 struct Pair {
@@ -26,8 +27,6 @@ INLINE auto both(Make make) {
 
 // How many elements of a span lie inside the tensor. The others load as zero.
 struct WholeSpan {
-  static constexpr bool kCachesStores = true;
-
   template <class V>
   INLINE V load(const char* from, int /*first*/) const {
     V v;
@@ -40,21 +39,8 @@ struct WholeSpan {
   }
 };
 
-#if defined(__AVX512F__)
-// A whole span that starts a cache line, and is stored past the caches. A fence must follow.
-struct UncachedSpan : WholeSpan {
-  static constexpr bool kCachesStores = false;
-
-  template <class V>
-  INLINE void store(char* to, int /*first*/, V v) const {
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(v));
-  }
-};
-#endif
-
 // A vector that starts at element `first` has its own share of `count`.
 struct PartOfSpan {
-  static constexpr bool kCachesStores = true;
   Index count;
 
 #if defined(__AVX512F__)
@@ -197,7 +183,7 @@ INLINE Shorts to_bfloat16(const Pair<Floats>& values) {
 template <Dtype kDtype>
 struct Memory {
   static constexpr bool kAlternates = kDtype == Dtype::bfloat16;
-  static constexpr Index kLineElements = kLineBytes / size_of(kDtype);
+  static constexpr Index kElementBytes = size_of(kDtype);
 
   // Which element of a span a lane holds, or each of a vector of lanes.
   template <class Half, class Lane>

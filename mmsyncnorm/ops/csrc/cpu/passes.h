@@ -19,21 +19,10 @@ void reduce(const Shape& shape, const Block& block, const BlockTerms& terms, Sum
   reduce_planes<M>(shape, block, terms, sums, op);
 }
 
-template <class M, class Whole, class Op>
-void map_with(const Shape& shape, const Block& block, const BlockTerms& terms, Op op) {
-  if (block.by_columns) return map_columns<M, Whole>(shape, block, terms, op);
-  map_planes<M, Whole>(shape, block, terms, op);
-}
-
 template <class M, class Op>
 void map(const Shape& shape, const Block& block, const BlockTerms& terms, Op op) {
-#if defined(__AVX512F__)
-  if (block.bypasses_caches) {
-    map_with<M, UncachedSpan>(shape, block, terms, op);
-    return _mm_sfence();
-  }
-#endif
-  map_with<M, WholeSpan>(shape, block, terms, op);
+  if (block.by_columns) return map_columns<M>(shape, block, terms, op);
+  map_planes<M>(shape, block, terms, op);
 }
 
 // Each lane sums around its first value of the run, so a large mean cancels before it is squared.
@@ -104,7 +93,7 @@ struct Normalize {
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(x, at + ahead);
-    if (Span::kCachesStores) M::prefetch(y, at + ahead);
+    M::prefetch(y, at + ahead);
     const Pair<Floats> values = M::load(x, at, span);
     Pair<Floats> z = both([&](int h) { return rule.before_activation(terms[h], values[h]); });
     if (residual) {
@@ -192,7 +181,7 @@ struct GradInput {
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
-    if (Span::kCachesStores) M::prefetch(dx, at + ahead);
+    M::prefetch(dx, at + ahead);
     const Gradients gradients = load(terms, at, ahead, span);
     M::store(dx, at, span,
              both([&](int h) { return input_gradient(batch_statistics, terms[h], gradients[h]); }));

@@ -15,7 +15,7 @@ INLINE SpanTerms broadcast(const Terms<float>& terms) {
 // How a reduction reads each channel.
 class Planes {
   static constexpr Index kLeastPiece = 1024;  // Shorter streams would share a page.
-  Index start_, stride_, inner_, rows_, width_, streams_;
+  Index start_, stride_, inner_, rows_, width_;
   Index piece_;  // A lone plane is cut in pieces of this length, one for each stream.
 
  public:
@@ -27,19 +27,18 @@ class Planes {
         stride_(shape.channels * shape.inner),
         inner_(shape.inner),
         rows_(block.rows.size),
-        width_(block.positions.size),
-        streams_(block.streams.count) {
-    const bool is_cut = rows_ == 1 && width_ >= streams_ * kLeastPiece;
-    piece_ = is_cut ? width_ / (streams_ * kSpan) * kSpan : 0;
+        width_(block.positions.size) {
+    const bool is_cut = rows_ == 1 && width_ >= kStreams * kLeastPiece;
+    piece_ = is_cut ? width_ / (kStreams * kSpan) * kSpan : 0;
     const Index fill_a_run = kRun / greater(ceil_div(width_, kSpan), 1);
-    lines = is_cut ? streams_ : lesser(greater(streams_, fill_a_run), greater(rows_, 1));
+    lines = is_cut ? kStreams : lesser(greater(kStreams, fill_a_run), greater(rows_, 1));
     bundles = is_cut ? 2 : ceil_div(rows_, lines);
   }
 
   INLINE Bundle bundle(Index channel, Index index) const {
-    const Index start = start_ + channel * inner_, row = index * lines, cut = streams_ * piece_;
+    const Index start = start_ + channel * inner_, row = index * lines, cut = kStreams * piece_;
     if (!piece_) return {start + row * stride_, stride_, lesser(lines, rows_ - row), width_};
-    if (index == 0) return {start, piece_, streams_, piece_};
+    if (index == 0) return {start, piece_, kStreams, piece_};
     return {start + cut, stride_, 1, width_ - cut};
   }
 };
@@ -48,7 +47,7 @@ template <class M, class Op>
 void reduce_planes(const Shape& shape, const Block& block, const BlockTerms& terms, Sums* sums,
                    const Op op) {
   const Planes planes(shape, block);
-  const Index run_width = kRun / planes.lines * kSpan, ahead = block.streams.look_ahead;
+  const Index run_width = kRun / planes.lines * kSpan, ahead = kLookAhead<M> / kStreams;
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
     const SpanTerms mine = broadcast(terms.at(c));
     LaneSums total{};
@@ -101,32 +100,20 @@ class RowsAhead {
   }
 };
 
-// The spans of a plane's map. Past the caches, the whole ones must start a line.
-template <class M, class Whole, class Visit>
-INLINE void cover_plane(Index start, Index width, Visit visit) {
-  if constexpr (Whole::kCachesStores) {
-    cover_with_spans(width, [&](Index first, auto span) { visit(start + first, span); });
-  } else {
-    const Index head = lesser(-start & (M::kLineElements - 1), width);
-    if (head) visit(start, PartOfSpan{head});
-    for_each_span<Whole>(width - head,
-                         [&](Index first, auto span) { visit(start + head + first, span); });
-  }
-}
-
 // One stream, in the order of memory. Rows side by side are mostly a multiple of 4 KiB apart, and
 // with an output they need more ways than an L1 set has.
-template <class M, class Whole, class Op>
+template <class M, class Op>
 void map_planes(const Shape& shape, const Block& block, const BlockTerms& terms, const Op op) {
   const Index inner = shape.inner, stride = shape.channels * inner;
   const Index rows = block.rows.size, channels = block.channels.size, width = block.positions.size;
-  const RowsAhead rows_ahead(shape, block, block.streams.count * block.streams.look_ahead);
+  const RowsAhead rows_ahead(shape, block, kLookAhead<M>);
   for (Index row = 0, start = start_of(shape, block); row < rows; ++row, start += stride) {
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
       const SpanTerms mine = broadcast(terms.at(c));
-      cover_plane<M, Whole>(plane, width,
-                            [&](Index at, auto span) { op(mine, at, ahead.of(at), span); });
+      cover_with_spans(width, [&](Index first, auto span) {
+        op(mine, plane + first, ahead.of(plane + first), span);
+      });
     }
   }
 }

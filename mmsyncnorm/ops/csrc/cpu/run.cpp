@@ -19,7 +19,7 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 #ifdef __linux__
   constexpr Index kLeastBytes = 256 << 10, kHugePage = 2 << 20;
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
-  const Index bytes = bytes_of(call);
+  const Index bytes = call.shape.elements() * size_of(call.dtype);
   if (!tensor || bytes < kLeastBytes) return;
   static const Index page = sysconf(_SC_PAGESIZE);
   const auto advise = [](Index begin, Index end, int advice) {
@@ -109,7 +109,7 @@ const std::vector<const Kernels*>& supported_kernels() {
 
 void forward(Call call, const Kernels& kernels, int threads) {
   const auto sums = provide_sums(call);
-  run<Forward>(call, Tiling(call, kernels, threads), kernels.moments, kernels.normalize);
+  run<Forward>(call, Tiling(call, threads), kernels.moments, kernels.normalize);
   if (!(call.stages & kMap)) return;
   if (Forward::tracks(call)) update_all_running(call);
   if (call.batches) ++*call.batches;
@@ -117,7 +117,7 @@ void forward(Call call, const Kernels& kernels, int threads) {
 
 void backward(Call call, const Kernels& kernels, int threads) {
   const auto sums = provide_sums(call);
-  run<Backward>(call, Tiling(call, kernels, threads), kernels.grad_sums, kernels.grad_input);
+  run<Backward>(call, Tiling(call, threads), kernels.grad_sums, kernels.grad_input);
   if (call.stages & kReduce && call.shape.groups != 1)
     for (Index channel = 0; channel < call.shape.channels; ++channel)
       Backward::add_groups(call, channel);

@@ -2,7 +2,7 @@
 #pragma once
 #include <numeric>
 
-#include "processor.h"
+#include "kernels.h"
 
 namespace mmsyncnorm::cpu {
 namespace {
@@ -23,24 +23,18 @@ bool is_faster_by_columns(const Shape& shape) {
 // A tile is all the data of some adjacent channels. It is split only to feed idle threads.
 struct Tiling {
   Shape shape;
-  bool by_columns, splits_rows, bypasses_caches;
+  bool by_columns, splits_rows;
   int threads;
   Index unit, units;  // Tiles are as even as whole units of channels allow.
   Index tiles_per_group, tiles, splits;
-  Streams streams;
 
-  Tiling(const Call& call, const Kernels& kernels, int max_threads,
-         Processor processor = this_processor())
-      : shape(call.shape) {
+  Tiling(const Call& call, int max_threads) : shape(call.shape) {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = is_faster_by_columns(shape);
-    streams = best_streams(processor, kernels, call, by_columns, threads);
-    bypasses_caches = should_bypass_caches(processor, call, by_columns, threads);
     unit = shape.inner == 1 ? kChannelsPerUnit : 1;
     units = ceil_div(shape.channels, unit);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
-    tiles_per_group =
-        by_columns ? tiles_of_columns(enough_tiles, processor) : tiles_of_planes(enough_tiles);
+    tiles_per_group = by_columns ? tiles_of_columns(enough_tiles) : tiles_of_planes(enough_tiles);
     tiles = shape.groups * tiles_per_group;
     // Of uneven tiles, every thread takes a part of each.
     const Index teams = are_even(tiles_per_group) ? std::gcd(tiles, Index(threads)) : 1;
@@ -66,11 +60,10 @@ struct Tiling {
 
   // Narrow blocks read memory badly, and short ones repeat the work on each column's terms. So
   // threads divide the columns as far as that leaves blocks even, and wider than they are long.
-  Index tiles_of_columns(Index enough_tiles, Processor processor) const {
+  Index tiles_of_columns(Index enough_tiles) const {
     constexpr Index kLeastWholeRows = 1024;  // Fewer do not repay terms that leave the L1 cache.
     const Index sharing = threads / std::gcd(shape.groups, Index(threads));
     const bool row_fits = shape.inner == 1 && shape.channels <= kMaxColumns;
-    if (row_fits && should_leave_rows_uncut(processor, shape.rows / sharing)) return 1;
     const bool keeps_rows_whole = row_fits && shape.rows >= kLeastWholeRows;
     const Index fewest = keeps_rows_whole ? 1 : tiles_of_at_most(kCachedColumns / shape.inner);
     if (shape.groups * fewest >= enough_tiles) return fewest;
@@ -90,7 +83,7 @@ struct Tiling {
     const Index first = mine.first * unit, group = tile / tiles_per_group;
     const Range channels{first, lesser(mine.size * unit, shape.channels - first)};
     const Range rows{0, shape.rows}, positions{0, shape.inner};
-    Block block{by_columns, group, channels, rows, positions, streams, bypasses_caches};
+    Block block{by_columns, group, channels, rows, positions};
     Range& side = splits_rows ? block.rows : block.positions;
     side = share(side.size, split, splits);
     return block;

@@ -11,6 +11,11 @@ namespace {
 
 // A lane sums at most this many values in float32 before they move to float64.
 constexpr Index kRun = 32;
+// A core uses all its bandwidth only if it reads several distant places side by side, and asks for
+// their lines early. The streams share the look-ahead.
+constexpr Index kStreams = 4, kLookAheadBytes = 2048;
+template <class M>
+constexpr Index kLookAhead = kLookAheadBytes / M::kElementBytes;
 
 using SpanTerms = Pair<Terms<Floats>>;
 
@@ -27,10 +32,10 @@ INLINE Index start_of(const Shape& shape, const Block& block) {
 }
 
 // Calls visit(first element, span) for the spans of `length` adjacent elements.
-template <class Whole = WholeSpan, class Visit>
+template <class Visit>
 INLINE void for_each_span(Index length, Visit visit) {
   Index first = 0;
-  for (; first + kSpan <= length; first += kSpan) visit(first, Whole{});
+  for (; first + kSpan <= length; first += kSpan) visit(first, WholeSpan{});
   if (first < length) visit(first, PartOfSpan{length - first});
 }
 

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from truth import error
 
 from mmsyncnorm import convert, core, fuse
-from mmsyncnorm.ops.options import ACTIVATIONS
+from mmsyncnorm.activations import ACTIVATIONS
 
 
 class Checkpointed(nn.Module):
@@ -30,7 +30,9 @@ def fused_calls(model, *inputs):
     with mock.patch.object(core, 'normalize', wraps=core.normalize) as spy:
         model(*inputs)
     calls = [(call.args[2].activation, call.args[4] is not None) for call in spy.call_args_list]
-    return ['add ' * adds + ACTIVATIONS[activation] for activation, adds in calls if activation]
+    return [
+        'add ' * adds + ACTIVATIONS[activation].name for activation, adds in calls if activation
+    ]
 
 
 def flat(tensors):

@@ -6,6 +6,7 @@
 int main() {
   using namespace mmsyncnorm;
   Call call{};
+  call.pooled_channels = 1;
   Shape& shape = call.shape;
   for (int threads;
        std::cin >> shape.groups >> shape.rows >> shape.channels >> shape.inner >> threads;) {

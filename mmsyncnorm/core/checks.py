@@ -6,15 +6,16 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..activations import NUMBERS
 from ..compat import is_compiling
-from ..ops.options import ACTIVATIONS, CUMULATIVE, Options, State
+from ..ops.options import CUMULATIVE, Options, State
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 def activation_name(activation: str) -> str:
     name = activation.lower() if isinstance(activation, str) else None
-    if name != 'identity' and name not in ACTIVATIONS:
+    if name != 'identity' and name not in NUMBERS:
         raise ValueError(
             f"Unknown activation {activation!r}. Use 'none' (or 'identity'), 'relu', 'leaky_relu' "
             "or 'elu'."
@@ -53,7 +54,7 @@ def _make_options(
     if momentum is not None and number('momentum', momentum) < 0:
         raise ValueError(f'momentum must be at least 0, or None for an average. Got {momentum}.')
     return Options(
-        0 if name == 'identity' else ACTIVATIONS.index(name),
+        0 if name == 'identity' else NUMBERS[name],
         activation_param_of(name, activation_param),
         float(eps),
         CUMULATIVE if momentum is None else float(momentum),

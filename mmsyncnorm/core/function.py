@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..activations import LEAKY_RELU
 from ..compat import direct_apply, lazy_clone, never_compiled
 from ..exchange.ranks import LayerExchange
 from ..ops import Options, Passes, Saved, State
-from ..ops.options import LEAKY_RELU, GradientTypes, maker
+from ..ops.options import GradientTypes, maker
 from . import inversion as inverting
 from . import recompute, second_order, steps
 from .inversion import Inversion

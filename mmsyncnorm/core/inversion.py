@@ -5,14 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..activations import ACTIVATIONS, LEAKY_RELU, NONE
 from ..compat import direct_apply, is_capturing, is_replaying, lazy_clone
 from ..host_copy import HostCopy
 from ..log import warn_once
 from ..ops.options import (
-    ACTIVATIONS,
     AMPLIFICATION,
-    LEAKY_RELU,
-    NONE,
     Options,
     Saved,
 )
@@ -41,7 +39,7 @@ def is_possible(options: Options) -> bool:
         options.activation == LEAKY_RELU and 1e-6 <= options.activation_param <= 1
     ):
         return True
-    name = ACTIVATIONS[options.activation]
+    name = ACTIVATIONS[options.activation].name
     _keeps_input(f'{name} cannot be inverted exactly; leaky_relu with a slope in (0, 1] can')
     return False
 

@@ -51,8 +51,9 @@ def backward(
     from_output: bool,
     sums: Tensor | Envelope | None,
     coefficients: Tensor,
-    values: Tensor,
+    values: Tensor | None,  # None asks for the frozen map, from `output`.
     dx: Tensor | None,
+    residual: Tensor | None,
     dy: Tensor,
     output: Tensor | None,
     grad_residual: Tensor | None,

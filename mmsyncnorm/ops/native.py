@@ -33,6 +33,13 @@ _C.remember_torch(
 _NO_STATE = State()
 
 
+def _dense(coefficients: Tensor) -> Tensor:
+    """A hook may have packed them in another type or layout."""
+    if coefficients.dtype is torch.float32 and coefficients.is_contiguous():
+        return coefficients
+    return coefficients.float().contiguous()
+
+
 class NativePasses(Passes):
     """Args:
     target: An instruction set's number, or an open GPU.
@@ -122,18 +129,17 @@ class NativePasses(Passes):
         sums: Tensor | Envelope | None,
         types: GradientTypes,
     ) -> Gradients:
-        values, coefficients, output, from_output, _ = saved
-        # A hook may have packed them.
-        if coefficients.dtype is not torch.float32 or not coefficients.is_contiguous():
-            coefficients = coefficients.float().contiguous()
+        values, coefficients, output, from_output, residual = saved
         dx = torch.empty_like(values) if stages & MAP else None
         weight, bias = self.new_vector[types[0]](), self.new_vector[types[1]]()
-        residual = None if output is None else torch.empty_like(values) if stages & REDUCE else dy
+        gated = None
+        if output is not None or residual is not None:
+            gated = torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
-            sums, coefficients, values, dx, dy, output, residual, weight, bias,
+            sums, _dense(coefficients), values, dx, residual, dy, output, gated, weight, bias,
         )  # fmt: skip
-        return dx, weight, bias, residual
+        return dx, weight, bias, gated
 
     def grad_sums(
         self,
@@ -155,3 +161,21 @@ class NativePasses(Passes):
         self, options: Options, saved: Saved, dy: Tensor, types: GradientTypes
     ) -> Gradients:
         return self._backward(BOTH, options, saved, dy, None, types)
+
+    def frozen_gradients(
+        self,
+        options: Options,
+        coefficients: Tensor,
+        output: Tensor | None,
+        dy: Tensor,
+        has_residual: bool,
+    ) -> Gradients:
+        # Without an activation that is a single map already. The CUDA kernels have no frozen map.
+        if output is None or not isinstance(self.target, int):
+            return super().frozen_gradients(options, coefficients, output, dy, has_residual)
+        dx, gated = torch.empty_like(dy), torch.empty_like(dy) if has_residual else None
+        _C.backward(
+            self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
+            None, _dense(coefficients), None, dx, None, dy, output, gated, None, None,
+        )  # fmt: skip
+        return dx, None, None, gated

@@ -39,7 +39,10 @@ VARIANTS = [
 def source_files() -> list[Path]:
     """Return ENTRY and all that it includes."""
     kernels = [*ENTRY.parent.glob('*.cu*'), ENTRY.with_name('grid.h'), ENTRY.with_name('peers.h')]
-    shared = [SOURCE_DIR / name for name in ('call.h', 'scalar.h', 'element.h', 'channel.h')]
+    shared = [
+        SOURCE_DIR / name
+        for name in ('call.h', 'scalar.h', 'activations.h', 'element.h', 'channel.h')
+    ]
     return sorted(kernels + shared)
 
 

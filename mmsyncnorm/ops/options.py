@@ -7,9 +7,6 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-# The position of a name is its number in csrc/call.h.
-ACTIVATIONS = ('none', 'relu', 'leaky_relu', 'elu')
-NONE, RELU, LEAKY_RELU, ELU = range(4)
 CUMULATIVE = -1.0
 
 # Rows of the coefficients that `normalize` leaves for backward. reference.py defines them.

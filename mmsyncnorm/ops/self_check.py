@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .options import ELU, LEAKY_RELU, NONE, RELU, Options, Saved, State
+from ..activations import LEAKY_RELU, NONE, NUMBERS
+from .options import Options, Saved, State
 from .passes import Passes
 from .reference import ReferencePasses
 
@@ -15,10 +16,10 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
 SHAPES = [(4, 16, 96, 104), (4, 6, 97, 98), (3, 5, 61, 63)]
 # Activation, per sample, backward from the output, residual.
 _CASES = [
-    (ELU, False, False, False),
+    (NUMBERS['elu'], False, False, False),
     (NONE, True, False, False),
     (LEAKY_RELU, False, True, False),
-    (RELU, False, False, True),
+    (NUMBERS['relu'], False, False, True),
 ]
 
 

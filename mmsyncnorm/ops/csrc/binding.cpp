@@ -4,6 +4,7 @@
 // Python.h must come first.
 #include <memory>
 
+#include "checks.h"
 #include "cpu/run.h"
 
 namespace mmsyncnorm::python {
@@ -18,12 +19,16 @@ void read_geometry(Arguments geometry, Call& call) {
 }
 
 void read_options(Arguments options, Call& call) {
-  call.activation = Activation(options.integer());
+  call.activation = int(options.integer());
   call.activation_param = float(options.real());
   call.eps = options.real();
   call.momentum = options.real();
   call.batch_statistics = options.flag();
   call.rank_weighted = options.flag();
+  const bool per_sample = options.flag();
+  call.pooled_channels = options.integer();
+  if (call.pooled_channels != 1 && !per_sample)
+    throw std::invalid_argument("Only the statistics of single samples can pool channels.");
 }
 
 // These take tensors, or None.
@@ -47,7 +52,6 @@ void read_sums(PyObject* sums, Call& call) {
 }
 
 void read_forward(Arguments& arguments, Call& call) {
-  call.residual = read_tensor(arguments, call, kReads);
   Arguments state = arguments.tuple();
   if (call.batch_statistics) Torch::get().mark_buffers_written(state);
   call.weight = read_vector(state, call, kReads);
@@ -64,6 +68,7 @@ void read_backward(Arguments& arguments, Call& call) {
   call.grad_residual = read_tensor(arguments, call, kWrites);
   for (Vector* gradient : {&call.grad_weight, &call.grad_bias})
     *gradient = Torch::get().fresh_vector(arguments.object(), call.shape.channels);
+  call.is_frozen = !call.input && call.output;
 }
 
 template <bool kBackward>
@@ -81,13 +86,16 @@ PyObject* run(Arguments& arguments) {
       static_cast<float*>(torch.address_of(arguments.object(), kWrites, call.shape.stats() > 0));
   call.input = read_tensor(arguments, call, kReads);
   call.result = read_tensor(arguments, call, kWrites);
+  call.residual = read_tensor(arguments, call, kReads);
   (kBackward ? read_backward : read_forward)(arguments, call);
+  check_activation(call), check_pooling(call);
 
   if (PyLong_Check(target)) {
     const cpu::Kernels& kernels = *cpu::supported_kernels().at(PyLong_AsSize_t(target));
     const ReleasedGil released;
     (kBackward ? cpu::backward : cpu::forward)(call, kernels, int(threads_or_stream));
   } else {
+    if (call.pooled_channels > 1) throw std::runtime_error("The CUDA kernels have no group norm.");
     unwrap<Gpu>(target).run(call, kBackward, reinterpret_cast<cuda::Handle>(threads_or_stream));
   }
   Py_RETURN_NONE;

@@ -11,9 +11,8 @@ namespace mmsyncnorm {
 
 using Index = long long;
 
-// The numbering of these enums is shared with ops/options.py and ops/native.py.
+// The numbering of these enums is shared with ops/native.py.
 enum class Dtype : int { float32, float16, bfloat16 };
-enum class Activation : int { none, relu, leaky_relu, elu };
 
 // Each direction is a reduction, then a map. Ranks add up their sums between the two.
 enum Stages : int { kReduce = 1, kMap = 2, kBoth = 3 };
@@ -44,12 +43,14 @@ struct Call {
   Dtype dtype;
   int stages;
 
-  Activation activation;
+  int activation;  // A position in the list of activations.h.
   float activation_param;
   double eps;
   double momentum;        // Negative for the cumulative average.
   bool batch_statistics;  // Otherwise the running ones.
   bool rank_weighted;     // Each rank counts once, whatever its size.
+  // Above 1 in group norm, whose maps work from sums pooled over so many adjacent channels.
+  Index pooled_channels;
 
   // [first sums | second sums | weight | count]. Every part adds across ranks.
   double* sums;
@@ -59,9 +60,9 @@ struct Call {
   float* coefficients;
   const void* input;  // x, or with from_output the layer's output.
   void* result;       // y in forward, dx in backward.
+  const void* residual;
 
   // Forward only.
-  const void* residual;
   Vector weight, bias, running_mean, running_var;
   Index* batches;
   bool repeats;  // Repeats an earlier normalize.
@@ -69,11 +70,15 @@ struct Call {
   // Backward only.
   const void* grad_output;
   bool from_output;
-  // After a residual add the activation's derivative comes from `output`. grad_sums stores the
-  // gated gradient, which is the residual's, and grad_input reads it back.
+  // After a residual add the activation's derivative comes from `output` or, without that, from its
+  // input, made again with `residual`. grad_sums stores the gated gradient, which is the
+  // residual's, and grad_input reads it back.
   const void* output;
   void* grad_residual;
   Vector grad_weight, grad_bias;
+  // A lone map with running statistics, which reads only `output` and dy. It stores dx and, unless
+  // that is null, `grad_residual`.
+  bool is_frozen;
 };
 
 }  // namespace mmsyncnorm

@@ -64,6 +64,20 @@ INLINE void store_sums(const Call& call, Index stat, const Sums& sums) {
   call.sums[call.shape.stats() + stat] = sums.second;
 }
 
+// Group norm's maps work from this in place of a statistic's own sums. It is the same for the
+// `pooled_channels` statistics from `first` on. The parameters' gradients need the sums as they
+// are.
+template <class Direction>
+INLINE Sums pooled_sums(const Call& call, Index first) {
+  Sums total{0, 0};
+  for (Index stat = first; stat < first + call.pooled_channels; ++stat) {
+    const Sums sums = load_sums(call, stat);
+    const double factor = Direction::pooling_factor(call, stat);
+    total.add({sums.first * factor, sums.second * factor});
+  }
+  return {total.first / double(call.pooled_channels), total.second / double(call.pooled_channels)};
+}
+
 struct Statistic {
   double mean, variance;
 };
@@ -80,6 +94,7 @@ INLINE Statistic batch_statistic(const Call& call, const Sums& sums) {
 
 struct Forward {
   static INLINE Terms<float> reduce_terms(const Call&, Index) { return {}; }
+  static INLINE double pooling_factor(const Call&, Index) { return 1; }
 
   static INLINE Sums shareable(const Call& call, Index, const Sums& sums) {
     if (!call.rank_weighted) return sums;
@@ -181,6 +196,11 @@ struct Backward {
   static INLINE Terms<float> reduce_terms(const Call& call, Index stat) {
     return {coefficient(call, call.from_output ? kBias : kMean, stat),
             coefficient(call, kScale, stat), coefficient(call, kShift, stat), 0, 0};
+  }
+
+  // The scale goes in before the pooling, since it differs from channel to channel.
+  static INLINE double pooling_factor(const Call& call, Index stat) {
+    return coefficient(call, kScale, stat);
   }
 
   // Takes the sums of g and of g * (value - centre).

@@ -1,47 +1,17 @@
 // What each pass does to one element. `F` is float on a GPU and a vector of floats on a CPU.
 #pragma once
-#include "call.h"
+#include "activations.h"
 
 namespace mmsyncnorm {
 
 // One statistic's constants. With d = value - centre:
 //   before the activation   z  = d * scale + shift
 //   input gradient          dx = (g - constant - d * gain) * scale
+//   the same in group norm  dx = g * scale - constant - d * gain
 template <class F>
 struct Terms {
   F centre, scale, shift, constant, gain;
 };
-
-// exp(z) - 1 and exp(z) for z <= 0. cpu/simd.h specialises it for vectors.
-template <class F>
-struct Exponential {
-  static INLINE F minus_one(F z) { return expm1f(z); }
-  static INLINE F of(F z) { return expf(z); }
-};
-
-// The comparisons are written so that NaN passes through, as a loss scaler needs.
-template <class F>
-INLINE F activate(Activation activation, float param, F z) {
-  if (activation == Activation::relu) return z <= 0.f ? F{} : z;
-  if (activation == Activation::leaky_relu) return z > 0.f ? z : z * param;
-  if (activation == Activation::elu) return z <= 0.f ? Exponential<F>::minus_one(z) * param : z;
-  return z;
-}
-
-// ReLU selects and never multiplies: an infinite gradient times zero would be NaN.
-template <class F>
-INLINE F gate_by_input(Activation activation, float param, F z, F dy) {
-  if (activation == Activation::relu) return z <= 0.f ? F{} : dy;
-  if (activation == Activation::leaky_relu) return z > 0.f ? dy : dy * param;
-  if (activation == Activation::elu) return z <= 0.f ? dy * param * Exponential<F>::of(z) : dy;
-  return dy;
-}
-
-template <class F>
-INLINE F gate_by_output(Activation activation, float param, F y, F dy) {
-  if (activation == Activation::elu) return y <= 0.f ? dy * (y + param) : dy;
-  return gate_by_input(activation, param, y, dy);
-}
 
 template <class F>
 struct Gradient {
@@ -49,8 +19,9 @@ struct Gradient {
 };
 
 // Backward from the saved input.
-template <Activation kActivation>
+template <class Activation>
 struct FromInput {
+  static constexpr bool kGatesByOutput = Activation::kGatesByOutput;
   float param;
 
   template <class F>
@@ -59,11 +30,16 @@ struct FromInput {
   }
   template <class F>
   INLINE F activated(F z) const {
-    return activate(kActivation, param, z);
+    return Activation::forward(z, param);
+  }
+  // `z` may be the output instead, where that is enough.
+  template <class F>
+  INLINE F gated(F z, F dy) const {
+    return Activation::gate(z, dy, param);
   }
   template <class F>
   INLINE Gradient<F> gradient(const Terms<F>& terms, F x, F dy) const {
-    return {x - terms.centre, gate_by_input(kActivation, param, before_activation(terms, x), dy)};
+    return {x - terms.centre, gated(before_activation(terms, x), dy)};
   }
 };
 
@@ -77,36 +53,40 @@ struct FromOutput {
   }
 };
 
+enum class Statistics { running, batch, pooled };
+
+INLINE Statistics statistics_of(const Call& call) {
+  if (!call.batch_statistics) return Statistics::running;
+  return call.pooled_channels > 1 ? Statistics::pooled : Statistics::batch;
+}
+
+// In group norm a channel of weight zero still has a gradient, through its neighbours.
 template <class F>
-INLINE F input_gradient(bool batch_statistics, const Terms<F>& terms, const Gradient<F>& at) {
-  if (!batch_statistics) return at.gated * terms.scale;
+INLINE F input_gradient(Statistics statistics, const Terms<F>& terms, const Gradient<F>& at) {
+  if (statistics == Statistics::running) return at.gated * terms.scale;
+  if (statistics == Statistics::pooled)
+    return at.gated * terms.scale - terms.constant - at.centred * terms.gain;
   return (at.gated - terms.constant - at.centred * terms.gain) * terms.scale;
 }
 
-// These two move the choice of activation out of the inner loops.
+// This and with_backward_rule move the choice of activation out of the inner loops.
 template <class Body>
 INLINE void with_activation(const Call& call, Body body) {
-  const float param = call.activation_param;
-  switch (call.activation) {
-    case Activation::none:
-      return body(FromInput<Activation::none>{param});
-    case Activation::relu:
-      return body(FromInput<Activation::relu>{param});
-    case Activation::leaky_relu:
-      return body(FromInput<Activation::leaky_relu>{param});
-    case Activation::elu:
-      return body(FromInput<Activation::elu>{param});
-  }
+  Activations::visit(call.activation, [&](auto activation) {
+    body(FromInput<decltype(activation)>{call.activation_param});
+  });
 }
 
 INLINE float slope_of(const Call& call) {
-  return call.activation == Activation::leaky_relu ? call.activation_param : 1.f;
+  return call.activation == kLeakyRelu ? call.activation_param : 1.f;
 }
+
+INLINE FromOutput inverse_rule(const Call& call) { return {slope_of(call), 1.f / slope_of(call)}; }
 
 template <class Body>
 INLINE void with_backward_rule(const Call& call, Body body) {
-  if (call.from_output) return body(FromOutput{slope_of(call), 1.f / slope_of(call)});
-  if (call.grad_residual) return body(FromInput<Activation::none>{0.f});  // Already gated.
+  if (call.from_output) return body(inverse_rule(call));
+  if (call.grad_residual) return body(FromInput<Identity>{0.f});  // Already gated.
   with_activation(call, body);
 }
 

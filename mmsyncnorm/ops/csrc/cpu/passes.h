@@ -154,21 +154,26 @@ struct LoadGradient {
   }
 };
 
-template <class M>
-struct GateResidual {
-  const void *x, *dy, *y;
+// The same for a reduction from the input, which after an add also stores the residual's gradient.
+template <class M, class Rule>
+struct GateAndStore {
+  const void *x, *dy, *y, *residual;
   void* grad_residual;
-  Activation activation;
-  float param;
+  Rule rule;
 
   template <class Span>
   INLINE Gradients operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
-    M::prefetch(x, at + ahead), M::prefetch(dy, at + ahead), M::prefetch(y, at + ahead);
-    const Pair<Floats> values = M::load(x, at, span), outputs = M::load(y, at, span),
-                       given = M::load(dy, at, span);
-    const Pair<Floats> gated =
-        both([&](int h) { return gate_by_output(activation, param, outputs[h], given[h]); });
-    M::store(grad_residual, at, span, gated);
+    M::prefetch(x, at + ahead), M::prefetch(dy, at + ahead);
+    const Pair<Floats> values = M::load(x, at, span), given = M::load(dy, at, span);
+    Pair<Floats> z = both([&](int h) { return rule.before_activation(terms[h], values[h]); });
+    if (grad_residual) {
+      const void* other = y ? y : residual;
+      M::prefetch(other, at + ahead);
+      const Pair<Floats> loaded = M::load(other, at, span);
+      for_each_half([&](int h) { z[h] = y ? loaded[h] : z[h] + loaded[h]; });
+    }
+    const Pair<Floats> gated = both([&](int h) { return rule.gated(z[h], given[h]); });
+    if (grad_residual) M::store(grad_residual, at, span, gated);
     return both([&](int h) { return Gradient<Floats>{values[h] - terms[h].centre, gated[h]}; });
   }
 };
@@ -177,14 +182,30 @@ template <class M, class Rule>
 struct GradInput {
   LoadGradient<M, Rule> load;
   void* dx;
-  bool batch_statistics;
+  Statistics statistics;
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
     M::prefetch(dx, at + ahead);
     const Gradients gradients = load(terms, at, ahead, span);
     M::store(dx, at, span,
-             both([&](int h) { return input_gradient(batch_statistics, terms[h], gradients[h]); }));
+             both([&](int h) { return input_gradient(statistics, terms[h], gradients[h]); }));
+  }
+};
+
+template <class M, class Rule>
+struct FrozenGradInput {
+  const void *y, *dy;
+  void *dx, *grad_residual;
+  Rule rule;
+
+  template <class Span>
+  INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
+    M::prefetch(y, at + ahead), M::prefetch(dy, at + ahead), M::prefetch(dx, at + ahead);
+    const Pair<Floats> outputs = M::load(y, at, span), given = M::load(dy, at, span);
+    const Pair<Floats> gated = both([&](int h) { return rule.gated(outputs[h], given[h]); });
+    if (grad_residual) M::store(grad_residual, at, span, gated);
+    M::store(dx, at, span, both([&](int h) { return gated[h] * terms[h].scale; }));
   }
 };
 
@@ -210,22 +231,35 @@ void grad_sums(const Call& call, const Block& block, const BlockTerms& terms, Su
     const auto sum = [&](auto load) {
       reduce<decltype(memory)>(call.shape, block, terms, sums, GradSums<decltype(load)>{load});
     };
-    if (call.grad_residual)
-      return sum(GateResidual<M>{call.input, call.grad_output, call.output, call.grad_residual,
-                                 call.activation, call.activation_param});
-    with_backward_rule(call, [&](auto rule) {
-      sum(LoadGradient<M, decltype(rule)>{call.input, call.grad_output, rule});
+    if (call.from_output)
+      return sum(LoadGradient<M, FromOutput>{call.input, call.grad_output, inverse_rule(call)});
+    with_activation(call, [&](auto rule) {
+      sum(GateAndStore<M, decltype(rule)>{call.input, call.grad_output, call.output, call.residual,
+                                          call.grad_residual, rule});
+    });
+  });
+}
+
+void frozen_grad_input(const Call& call, const Block& block, const BlockTerms& terms) {
+  with_memory(call.dtype, [&](auto memory) {
+    with_activation(call, [&](auto rule) {
+      using Op = FrozenGradInput<decltype(memory), decltype(rule)>;
+      if constexpr (decltype(rule)::kGatesByOutput)
+        map<decltype(memory)>(
+            call.shape, block, terms,
+            Op{call.output, call.grad_output, call.result, call.grad_residual, rule});
     });
   });
 }
 
 void grad_input(const Call& call, const Block& block, const BlockTerms& terms) {
+  if (call.is_frozen) return frozen_grad_input(call, block, terms);
   const void* dy = call.grad_residual ? call.grad_residual : call.grad_output;
   with_memory(call.dtype, [&](auto memory) {
     with_backward_rule(call, [&](auto rule) {
       using Op = GradInput<decltype(memory), decltype(rule)>;
       map<decltype(memory)>(call.shape, block, terms,
-                            Op{{call.input, dy, rule}, call.result, call.batch_statistics});
+                            Op{{call.input, dy, rule}, call.result, statistics_of(call)});
     });
   });
 }

@@ -40,7 +40,11 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 template <class Direction>
 void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
-  if (reduces) store_header(call), prepare_pages(call, call.grad_residual);
+  const bool pools = maps && call.pooled_channels > 1 && call.sums;
+  const Index blocks = tiling.blocks(), stats = call.shape.stats();
+  const std::unique_ptr<Sums[]> pooled(pools ? new Sums[stats / call.pooled_channels] : nullptr);
+  if (reduces) store_header(call);
+  if (reduces || call.is_frozen) prepare_pages(call, call.grad_residual);
   if (maps) prepare_pages(call, call.result);
 
   const auto reduce_block = [&](const Block& block, Sums* sums) {
@@ -52,11 +56,14 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
     const bool is_owner = block.rows.first == 0 && block.positions.first == 0;
     BlockTerms terms;
     const auto find = is_owner ? find_map_terms<Direction, true> : find_map_terms<Direction, false>;
-    find(call, tiling.stats_of(block), terms);
+    if (pools)
+      find_pooled_terms<Direction>(call, tiling.stats_of(block), pooled.get(), is_owner, terms);
+    else
+      find(call, tiling.stats_of(block), terms);
     map(call, block, terms);
   };
 
-  if (tiling.splits == 1) {
+  if (tiling.splits == 1 && tiling.unit % call.pooled_channels == 0) {
     // Both stages in one visit, so that the second finds the tile in the cache.
     return in_parallel(tiling.threads, tiling.tiles, [&](Index tile) {
       const Block block = tiling.block(tile);
@@ -65,11 +72,11 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
         reduce_block(block, sums);
         store_all<Direction>(call, tiling.stats_of(block), sums);
       }
+      if (pools) pool_all<Direction>(call, tiling.stats_of(block), pooled.get());
       if (maps) map_block(block);
     });
   }
 
-  const Index blocks = tiling.blocks(), stats = call.shape.stats();
   if (reduces) {
     std::vector<Sums> partials(tiling.splits * stats);
     in_parallel(tiling.threads, blocks, [&](Index i) {
@@ -80,6 +87,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
       for (Index stat = 0; stat < stats; ++stat) partials[stat].add(partials[split * stats + stat]);
     store_all<Direction>(call, {0, stats}, partials.data());
   }
+  if (pools) pool_all<Direction>(call, {0, stats}, pooled.get());
   if (maps) in_parallel(tiling.threads, blocks, [&](Index i) { map_block(tiling.block(i)); });
 }
 

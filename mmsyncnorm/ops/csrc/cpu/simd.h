@@ -68,7 +68,7 @@ struct Exponential<cpu::Floats> {
   };
 
   static INLINE Parts split(Floats z) {
-    z = z < -80.f ? cpu::broadcast(-80.f) : z;
+    z = z < -88.f ? cpu::broadcast(-88.f) : z;           // There the power is exactly zero.
     const Floats shifted = z * 1.44269504f + 0x1.8p23f;  // Rounds; n lands in the low bits.
     const Floats n = shifted - 0x1.8p23f;
     const Floats r = z - n * 0x1.62e4p-1f - n * 1.42860682e-6f;  // ln 2 in two parts.

@@ -65,6 +65,25 @@ template <class Direction, bool kIsOwner>
   });
 }
 
+// `pooled` has the sums of each group of channels.
+template <class Direction>
+void find_pooled_terms(const Call& call, Range stats, const Sums* pooled, bool is_owner,
+                       BlockTerms& terms) {
+  for (Index i = 0; i < stats.size; ++i) {
+    const Index stat = stats.first + i;
+    terms.set(i, with_plain_nans(Direction::map_terms(
+                     call, stat, pooled[stat / call.pooled_channels], is_owner)));
+  }
+}
+
+// The range holds whole groups.
+template <class Direction>
+void pool_all(const Call& call, Range stats, Sums* pooled) {
+  pooled += stats.first / call.pooled_channels;
+  for (Index i = 0; i < stats.size; i += call.pooled_channels)
+    *pooled++ = pooled_sums<Direction>(call, stats.first + i);
+}
+
 [[gnu::noinline]] void update_all_running(const Call& call) {
   for_each_stat<Forward>(
       call, {0, call.shape.channels}, [](const Call& call, Index channel, Index) {

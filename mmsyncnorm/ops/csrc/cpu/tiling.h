@@ -32,6 +32,10 @@ struct Tiling {
     threads = int(greater(1, lesser(max_threads, shape.elements() / kElementsPerThread)));
     by_columns = is_faster_by_columns(shape);
     unit = shape.inner == 1 ? kChannelsPerUnit : 1;
+    // Where it can, a tile holds whole groups of pooled channels, so that one visit does for both
+    // stages.
+    const Index whole_groups = std::lcm(unit, call.pooled_channels);
+    if (whole_groups * (by_columns ? shape.inner : 1) <= kCachedColumns) unit = whole_groups;
     units = ceil_div(shape.channels, unit);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
     tiles_per_group = by_columns ? tiles_of_columns(enough_tiles) : tiles_of_planes(enough_tiles);

@@ -96,7 +96,7 @@ struct BackwardPasses {
   static constexpr bool kBackward = true;
 
   static INLINE Sources reduce_sources(const Call& call) {
-    return {{call.input, call.grad_output}, call.grad_residual ? call.output : nullptr};
+    return {{call.input, call.grad_output}, call.output ? call.output : call.residual};
   }
   static INLINE Sources map_sources(const Call& call) {
     return {{call.input, call.grad_residual ? call.grad_residual : call.grad_output}, nullptr};
@@ -118,7 +118,7 @@ struct BackwardPasses {
     const auto sum = [&](auto rule, auto prepare) {
       ring.for_each(
           [&](const Place& place, const Pack& saved, const Pack& given, Pack& slot) {
-            const Pack dy = prepare(place, given, slot);
+            const Pack dy = prepare(place, saved, given, slot);
             Products own{};
             for_each_element([&](int element, int lane) {
               if (!place.has(element)) return;
@@ -132,23 +132,31 @@ struct BackwardPasses {
           });
     };
     if (call.grad_residual)
-      sum(FromInput<Activation::none>{0.f}, [&](const Place& place, const Pack& dy, Pack& slot) {
-        const Pack gated = gate_residual(call, place, dy);
-        slot = gated;
-        return gated;
-      });
+      sum(FromInput<Identity>{0.f},
+          [&](const Place& place, const Pack& x, const Pack& dy, Pack& slot) {
+            const Pack gated = gate_residual(call, terms, place, x, dy);
+            slot = gated;
+            return gated;
+          });
     else
       with_backward_rule(call, [&](auto rule) {
-        sum(rule, [](const Place&, const Pack& dy, Pack&) { return dy; });
+        sum(rule, [](const Place&, const Pack&, const Pack& dy, Pack&) { return dy; });
       });
     settle();
     return add_over_block(grid, tile, mine);
   }
 
-  static INLINE Pack gate_residual(const Call& call, const Place& place, const Pack dy) {
-    const Pack y = *place.in(call.output);
-    const Pack gated = Pack::of([&](int element, int) {
-      return gate_by_output(call.activation, call.activation_param, y[element], dy[element]);
+  static INLINE Pack gate_residual(const Call& call, const Terms<float> (&terms)[kLanes],
+                                   const Place& place, const Pack x, const Pack dy) {
+    const Pack other = *place.in(call.output ? call.output : call.residual);
+    Pack gated;
+    with_activation(call, [&](auto rule) {
+      gated = Pack::of([&](int element, int lane) {
+        const float z = call.output
+                            ? other[element]
+                            : rule.before_activation(terms[lane], x[element]) + other[element];
+        return rule.gated(z, dy[element]);
+      });
     });
     place.store(call.grad_residual, gated);
     return gated;
@@ -160,7 +168,7 @@ struct BackwardPasses {
       ring.for_each([&](const Place& place, const Pack& saved, const Pack& dy, Pack&) {
         place.store(call.result, Pack::of([&](int element, int lane) {
                       const auto gradient = rule.gradient(terms[lane], saved[element], dy[element]);
-                      return input_gradient(call.batch_statistics, terms[lane], gradient);
+                      return input_gradient(statistics_of(call), terms[lane], gradient);
                     }));
       });
     });

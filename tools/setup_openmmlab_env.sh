@@ -1,14 +1,21 @@
-# Sourced by run_openmmlab_tests.sh: upstream mmseg, mmdet and mmdet3d on the oldest torch that we
-# support. They need a compiled mmcv, which micromamba takes from conda-forge.
+# Sourced by run_openmmlab_tests.sh: upstream mmseg, mmdet, mmdet3d and timm on the oldest torch that
+# we support. They need a compiled mmcv, which micromamba takes from conda-forge.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONDONTWRITEBYTECODE
 prefix=$PWD/.envs/openmmlab
+pip=("$prefix/bin/python" -m pip install --quiet --no-compile)
 if [[ ! -f $prefix/complete ]]; then
   micromamba create --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge \
     python=3.10 'mmcv=2.1.0=cpu*' 'pytorch=2.1' 'numpy<2' pip
-  pip=("$prefix/bin/python" -m pip install --quiet --no-compile)
   "${pip[@]}" mmdet==3.3.0 mmsegmentation==1.2.2 ftfy regex 'numpy<2' \
     'opencv-python-headless<4.12' pytest scikit-learn scikit-image onnx onnxruntime
   "${pip[@]}" --no-deps mmdet3d==1.4.0
   touch "$prefix/complete"
+fi
+# A step of its own, so that an environment that is already there gets it too.
+if [[ ! -f $prefix/has-timm ]]; then
+  micromamba install --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge \
+    'torchvision=0.16*=cpu*' 'pytorch=2.1' 'numpy<2' pyyaml
+  "${pip[@]}" --no-deps timm==1.0.32  # Its other requirements only fetch weights.
+  touch "$prefix/has-timm"
 fi

@@ -15,7 +15,7 @@ fi
 # A step of its own, so that an environment that is already there gets it too.
 if [[ ! -f $prefix/has-timm ]]; then
   micromamba install --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge \
-    'torchvision=0.16*=cpu*' 'pytorch=2.1' 'numpy<2' pyyaml
+    --freeze-installed 'torchvision=0.16*=cpu*'
   "${pip[@]}" --no-deps timm==1.0.32  # Its other requirements only fetch weights.
   touch "$prefix/has-timm"
 fi

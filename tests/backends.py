@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from mmsyncnorm.compat import lazy_clone
-from mmsyncnorm.ops import _C, backends, piecewise
+from mmsyncnorm.ops import _C, Passes, backends, piecewise
 from mmsyncnorm.ops.native import NativePasses
 
 needs_copy_on_write = pytest.mark.skipif(
@@ -26,6 +26,17 @@ EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_DEFAULT]
 EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_DEFAULT]
 
 
+class SeparatePasses(NativePasses):
+    """Runs a reduction and its map as two calls, as a synchronised layer does."""
+
+    gradients = Passes.gradients
+
+    def normalize(self, options, x, sums, *arguments):
+        if sums is None and options.batch_statistics:
+            sums = self.moments(options, x)
+        return super().normalize(options, x, sums, *arguments)
+
+
 def _in_small_pieces(x, per_sample):
     with mock.patch.multiple(piecewise, LEAST_ELEMENTS=1, MOST_PIECES=3):
         return backends.REFERENCE.bind(x, per_sample)
@@ -38,7 +49,7 @@ def _backend(name):
     if name == 'reference-in-pieces':
         return backends.Backend(name, _in_small_pieces)
     if name.startswith('emulation'):
-        return emulation.backend(single_kernel=name == 'emulation')
+        return emulation.backend(passes=NativePasses if name == 'emulation' else SeparatePasses)
     return backends.cpu_backends()[CPU_KERNELS.index(name)]
 
 

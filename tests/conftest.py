@@ -1,13 +1,9 @@
-import os
-
 import backends
 import pytest
 import torch
 from ranks import Ranks
 
 from mmsyncnorm.log import warn_once
-
-os.environ.setdefault('MMSYNCNORM_BACKEND', 'kernels')  # On a GPU they are opt-in.
 
 
 @pytest.hookimpl(tryfirst=True)

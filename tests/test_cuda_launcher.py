@@ -10,13 +10,10 @@ import pytest
 import torch
 from truth import channels_last, check_step, randomised, step
 
-import mmsyncnorm.__main__ as self_check
-from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm import FusedInstanceNorm2d, NaiveSyncBatchNorm2d
 from mmsyncnorm.ops import nvrtc
-from mmsyncnorm.ops.backends import REFERENCE, Backend, backend_for, cpu_backends
-from mmsyncnorm.ops.first_use_check import FirstUseCheck
 from mmsyncnorm.ops.native import NativePasses
-from mmsyncnorm.ops.self_check import SHAPES
+from mmsyncnorm.ops.self_check import shape_for
 
 
 def test_a_new_thread_gets_the_devices_context_and_the_stream_is_torchs():
@@ -67,81 +64,6 @@ def test_alignment_and_extent_reach_every_variant():
     assert used == set(nvrtc.VARIANTS)
 
 
-def test_kernels_serve_only_after_passing_their_check(caplog):
-    real, compiled = NativePasses.gradients, []
-
-    def record(*variant):
-        compiled.append(variant)
-        return emulation.image(*variant) if variant[0] != 1 else b'not an image'
-
-    def wrong_in_channels_last(passes, *arguments):
-        dx, *others = real(passes, *arguments)
-        return dx * (1.01 if passes.inner == 1 else 1), *others
-
-    probation = FirstUseCheck(emulation.backend(compile=record).bind)
-    x = torch.randn(2, 6, 4, 5)
-    with mock.patch.object(NativePasses, 'gradients', wrong_in_channels_last):
-        assert type(probation(x, False)) is NativePasses and not caplog.text
-        assert compiled == [(0, 4, 0)]  # The variant that x itself needs.
-        with backends.use(Backend('on probation', probation)):
-            check_step(NaiveSyncBatchNorm2d(6), channels_last(x))
-            check_step(NaiveSyncBatchNorm2d(6), x.half())
-    assert 'failed their check: a relative error of 1.0e-02' in caplog.text
-    assert 'failed their check: cuModuleLoadData failed' in caplog.text
-
-
-@backends.needs_gpu
-def test_the_real_kernels_pass_their_check():
-    # Without this, the other GPU tests could pass on the reference.
-    assert backend_for(torch.device('cuda', 0)) is not REFERENCE and self_check.main() == 0
-
-
-@pytest.mark.parametrize(
-    'settings, expected',
-    [
-        ({}, 'reference'),
-        ({'MMSYNCNORM_BACKEND': 'auto', 'MMSYNCNORM_CUDA_SINGLE_KERNEL': '0'}, 'reference'),
-        ({'MMSYNCNORM_BACKEND': ' Kernels\r'}, 'emulation'),
-        ({'MMSYNCNORM_CUDA_SINGLE_KERNEL': '1'}, 'emulation'),
-        ({'MMSYNCNORM_BACKEND': 'reference', 'MMSYNCNORM_CUDA_SINGLE_KERNEL': '1'}, 'reference'),
-    ],
-)
-def test_a_gpu_gets_its_kernels_only_on_request(monkeypatch, caplog, settings, expected):
-    monkeypatch.setattr(torch.version, 'cuda', '13.0')
-    monkeypatch.setattr('mmsyncnorm.ops.backends.cuda_backend', lambda _: emulation.backend())
-    for name in ('MMSYNCNORM_BACKEND', 'MMSYNCNORM_CUDA_SINGLE_KERNEL'):
-        monkeypatch.setenv(name, settings.get(name, ''))
-    chosen = settings.get('MMSYNCNORM_BACKEND')
-    assert backend_for.__wrapped__(torch.device('cuda', 0)).name == expected
-    assert ('set MMSYNCNORM_BACKEND=kernels' in caplog.text) == (
-        expected == 'reference' and chosen != 'reference'
-    )
-    assert (backend_for.__wrapped__(torch.device('cpu')) is REFERENCE) == (chosen == 'reference')
-
-
-def test_the_self_check_tries_kernels_that_await_a_request(capsys):
-    def check(backend):
-        with mock.patch.multiple(
-            self_check,
-            backend_for=lambda _: REFERENCE,
-            awaits_opt_in=lambda _: True,
-            kernels_for=lambda _: backend,
-        ):
-            return self_check.check_device(torch.device('cpu'))
-
-    assert check(cpu_backends()[0])
-    assert 'reference\n  with MMSYNCNORM_BACKEND=kernels: CPU kernels' in capsys.readouterr().out
-    with mock.patch.object(
-        NativePasses, 'moments', lambda passes, *_: passes.new_sums().fill_(1)
-    ):
-        assert not check(cpu_backends()[0])
-
-
-def test_a_device_without_kernels_is_reported(caplog):
-    assert backend_for.__wrapped__(torch.device('xpu')) is REFERENCE
-    assert 'xpu runs the slow plain-torch reference' in caplog.text
-
-
 @pytest.mark.slow
 def test_every_variant_compiles():
     compiler = nvrtc.load()
@@ -152,27 +74,54 @@ def test_every_variant_compiles():
             assert image.startswith(b'\x7fELF') and b'add_grad_sums' in image
 
 
+@pytest.mark.parametrize(
+    'card, target',
+    [(90, 'sm_90'), (88, 'compute_87'), (103, 'compute_101'), (121, 'compute_120')],
+)
+def test_ptx_is_never_newer_than_the_card(card, target):
+    compiler = nvrtc.load()
+    with mock.patch.object(compiler, 'architectures', [75, 80, 86, 87, 89, 90, 100, 101, 120]):
+        assert compiler.target_for(card) == target
+        with pytest.raises(RuntimeError, match='does not support sm_70'):
+            compiler.target_for(70)
+
+
 @pytest.mark.slow
-def test_a_gpu_newer_than_nvrtc_gets_ptx():
-    assert b'.entry forward' in nvrtc.load().compile(nvrtc.VARIANTS[4], 990)
+def test_a_card_that_nvrtc_does_not_know_gets_ptx():
+    image = nvrtc.load().compile(nvrtc.VARIANTS[1], 81)
+    assert b'.entry forward' in image and b'.target sm_80' in image
 
 
-def launches_in_a_step(x, single_kernel):
-    with backends.use(emulation.backend(1, single_kernel=single_kernel)):
+def launches_in_a_step(x, layer=NaiveSyncBatchNorm2d, passes=NativePasses, card=1):
+    with backends.use(emulation.backend(card, passes=passes)):
         before = emulation.driver().emulation_launches()
-        check_step(NaiveSyncBatchNorm2d(x.size(1)), x)
+        check_step(layer(x.size(1)), x)
         return emulation.driver().emulation_launches() - before
 
 
 @pytest.mark.parametrize('arrange', [torch.clone, channels_last])
 def test_a_small_step_launches_one_kernel_each_way(arrange):
     x = arrange(torch.randn(2, 16, 8, 8))
-    assert launches_in_a_step(x, True) == 2 and launches_in_a_step(x, False) == 4
+    assert launches_in_a_step(x) == 2
+    assert launches_in_a_step(x, passes=backends.SeparatePasses) == 4
 
 
-@pytest.mark.parametrize('shape', SHAPES, ids=str)
-@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
-def test_the_self_check_reaches_blocks_that_share_a_channel(shape, arrange):
-    x = arrange(torch.randn(shape, dtype=torch.bfloat16))
-    # One more kernel each way clears their sums, or adds them up.
-    assert launches_in_a_step(x, True) == 4 and launches_in_a_step(x, False) == 6
+def test_one_block_takes_a_tile_of_up_to_18_steps():
+    # 128 threads, with a pack of four in each step. More takes a kernel that clears partial sums.
+    assert launches_in_a_step(torch.randn(1, 2, 18, 512)) == 2
+    assert launches_in_a_step(torch.randn(1, 2, 19, 512)) == 4
+
+
+def test_channels_last_takes_one_kernel_where_there_are_tiles_enough_for_the_card():
+    x = channels_last(torch.randn(16, 32, 35, 35))
+    assert launches_in_a_step(x, FusedInstanceNorm2d, card=0) == 2
+    assert launches_in_a_step(x, card=0) == 6
+
+
+@pytest.mark.parametrize('variant', [v for v in nvrtc.VARIANTS if v.dtype == 2], ids=str)
+def test_the_self_check_reaches_blocks_that_share_a_channel(variant):
+    x = torch.randn(shape_for(variant), dtype=torch.bfloat16)
+    if variant.layout == nvrtc.INTERLEAVED:  # Each way: reduce, add the blocks' sums, map.
+        assert launches_in_a_step(channels_last(x)) == 6
+    else:  # Each way: clear the blocks' sums, run both passes.
+        assert launches_in_a_step(x) == 4

@@ -99,9 +99,9 @@ def test_streams_that_compete_for_a_gpu_get_the_same_bits(dtype, arrange):
 def test_the_code_for_gpus_without_asynchronous_copies(arrange):
     def compile_for_turing(*variant):
         with mock.patch.object(nvrtc.load(), 'architectures', [75]):  # So it gives PTX.
-            return nvrtc.load().compile(nvrtc.Variant(*variant), 0)
+            return nvrtc.load().compile(nvrtc.Variant(*variant), 76)
 
     allocate = partial(torch.empty, dtype=torch.float64, device='cuda')
-    gpu = _C.open_gpu('libcuda.so.1', 0, True, compile_for_turing, allocate)
+    gpu = _C.open_gpu('libcuda.so.1', 0, compile_for_turing, allocate)
     with backends.use(Backend('Turing', partial(NativePasses, target=gpu, threads_or_stream=int))):
         check(NaiveSyncBatchNorm2d(64), *draw((4, 64, 256, 256), torch.bfloat16, arrange, 'cuda'))

@@ -53,7 +53,6 @@ def sum_in_emulation(rank):
 
 
 def test_the_kernel_adds_in_rank_order(ranks):
-    emulation.build()
     assert ranks(3).run(sum_in_emulation) == [[0, 0, 0]] * 3
 
 
@@ -67,7 +66,6 @@ def fail_in_emulation(rank, fault):
 
 
 def test_the_kernel_reports_the_first_fault_and_gives_nan_from_then_on(ranks):
-    emulation.build()
     assert ranks(3).run(fail_in_emulation, 'elsewhere') == [[1, 1, 7], [1, 0, 9], [1, 1, 7]]
     assert ranks(3).run(fail_in_emulation, 'absent') == [[2, 1, 7], [0, 0, 0], [2, 1, 7]]
 

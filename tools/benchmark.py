@@ -110,7 +110,6 @@ def hardware(device: str) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    os.environ.setdefault('MMSYNCNORM_BACKEND', 'kernels')  # On a GPU they are opt-in.
     if arguments.read:
         results = json.loads(arguments.read.read_bytes())
         rows = [Row(**row) for row in results['rows']]

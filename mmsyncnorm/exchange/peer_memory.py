@@ -34,7 +34,7 @@ class PeerMemoryRoute:
         self.pinned = torch.zeros(3, dtype=torch.int64, device='cpu', pin_memory=True)
         address = self.pinned.data_ptr()
         self.report = (ctypes.c_int64 * 3).from_address(address)
-        gpu = open_gpu(device.index)
+        gpu = open_gpu(device)
         self.peers = _C.open_peers(gpu, group.rank(), group.size(), self.seconds, address)
         self.stream = torch.cuda.current_stream(device)
         self.labels: dict[int, Label] = {}

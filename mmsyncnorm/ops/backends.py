@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..compat import stream_getter
 from ..log import warn_once
-from ..settings import backend_choice, switch
+from ..settings import backend_choice
 from . import kernel_cache, nvrtc
-from .first_use_check import FirstUseCheck
+from .fallback import report_fallback
 from .passes import Passes
 from .piecewise import bind_reference
 
@@ -19,9 +19,11 @@ from .piecewise import bind_reference
 class Backend(NamedTuple):
     name: str
     bind: Callable[[Tensor, bool], Passes]
+    bind_unchecked: Callable[[Tensor, bool], Passes] | None = None  # With no first-use check.
 
 
 REFERENCE = Backend('reference', bind_reference)
+CUDA_DRIVER = 'libcuda.so.1'
 LEAST_FOR_VECTORS, LEAST_FOR_WIDEST = 2**12, 2**17  # Elements of a CPU tensor.
 
 
@@ -53,62 +55,58 @@ def best_cpu_backend() -> Backend:
     return Backend(widest.name, bind)
 
 
-def _architecture(index: int) -> int:
-    major, minor = torch.cuda.get_device_capability(index)
-    return 10 * major + minor
-
-
-def _wants_single_kernel() -> bool:
-    return switch('MMSYNCNORM_CUDA_SINGLE_KERNEL', False)
-
-
-@cache
-def open_gpu(index: int) -> object:
-    from . import _C
-
-    compile_variant = partial(kernel_cache.kernel_image, _architecture(index))
-    allocate = partial(torch.empty, dtype=torch.float64, device=torch.device('cuda', index))
-    return _C.open_gpu('libcuda.so.1', index, _wants_single_kernel(), compile_variant, allocate)
-
-
-def cuda_backend(index: int) -> Backend:
-    from .native import NativePasses
-
-    stream = stream_getter(torch.device('cuda', index))
-    return Backend(
-        f'CUDA kernels (sm_{_architecture(index)}, NVRTC {nvrtc.load().version})',
-        FirstUseCheck(partial(NativePasses, target=open_gpu(index), threads_or_stream=stream)),
-    )
-
-
-def _is_nvidia(device: torch.device) -> bool:
+def is_nvidia(device: torch.device) -> bool:
+    """torch calls AMD's cards ``cuda`` too."""
     return device.type == 'cuda' and torch.version.cuda is not None
 
 
-def awaits_opt_in(device: torch.device) -> bool:
-    """Kernels are a default only once the whole suite has passed on hardware of their kind."""
-    return _is_nvidia(device) and backend_choice() == 'auto' and not _wants_single_kernel()
+def _architecture(device: torch.device) -> int:
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _images(device: torch.device) -> Callable[..., bytes]:
+    return partial(kernel_cache.kernel_image, _architecture(device))
+
+
+def _open(device: torch.device, images: Callable[..., bytes]) -> object:
+    from . import _C
+
+    allocate = partial(torch.empty, dtype=torch.float64, device=device)
+    return _C.open_gpu(CUDA_DRIVER, device.index or 0, images, allocate)
+
+
+@cache
+def open_gpu(device: torch.device) -> object:
+    """Return the compiled module's handle of a card, which runs any variant, checked or not."""
+    return _open(device, _images(device))
+
+
+def cuda_backend(device: torch.device) -> Backend:
+    from .first_use_check import CheckedPasses, FirstUseCheck
+    from .native import NativePasses
+
+    compiler, stream = nvrtc.load(), stream_getter(device)
+    target = compiler.target_for(_architecture(device))
+    unchecked = partial(NativePasses, target=open_gpu(device), threads_or_stream=stream)
+    gpu = _open(device, FirstUseCheck(device, _images(device), unchecked))
+    return Backend(
+        f'CUDA kernels ({target}, NVRTC {compiler.version})',
+        partial(CheckedPasses, gpu=gpu, stream=stream),
+        unchecked,
+    )
 
 
 @cache
 def backend_for(device: torch.device) -> Backend:
-    if awaits_opt_in(device):
-        warn_once(
-            f'{device} runs the slow plain-torch reference. The CUDA kernels are opt-in, because '
-            'the whole test suite has not yet passed on a GPU. Check them with '
-            '`python -m mmsyncnorm`, then set MMSYNCNORM_BACKEND=kernels.'
-        )
+    """Return the device's kernels or, after saying why, the reference."""
+    if backend_choice() == 'reference':
         return REFERENCE
-    return REFERENCE if backend_choice() == 'reference' else kernels_for(device)
-
-
-def kernels_for(device: torch.device) -> Backend:
-    """Return the device's kernels or, with a warning that says why, the reference."""
     try:
+        if is_nvidia(device):
+            return cuda_backend(device)
         if device.type == 'cpu':
             return best_cpu_backend()
-        if _is_nvidia(device):
-            return cuda_backend(device.index)
         reason = 'There are no kernels for this kind of device.'
     except ImportError as error:
         reason = f'The compiled module is missing ({error}). Install the package with pip.'
@@ -116,7 +114,9 @@ def kernels_for(device: torch.device) -> Backend:
         reason = (
             f"NVRTC is missing ({error}). Install NVIDIA's nvrtc wheel for torch's CUDA version."
         )
-    warn_once(f'{device} runs the slow plain-torch reference. {reason}')
+    except RuntimeError as error:  # The driver does not open, or NVRTC no longer knows the card.
+        reason = str(error)
+    report_fallback(device, reason)
     return REFERENCE
 
 

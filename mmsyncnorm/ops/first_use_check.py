@@ -1,57 +1,120 @@
-"""Lets CUDA kernels serve only after they have run correctly on this card, in this process."""
+"""Lets a variant of the CUDA kernels serve only after it has run correctly on this card.
+
+Alignment helps to choose the variant, so only the compiled module knows which one a call needs.
+It asks for the variant's image before it launches anything, and that is where the check runs.
+"""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat import is_capturing
 from ..host_copy import host_reads_allowed
-from ..log import warn_once
+from .fallback import report_fallback
+from .native import NativePasses
+from .nvrtc import Variant
+from .options import Options, State, StateFields
 from .passes import Passes
 from .piecewise import bind_reference
-from .self_check import SHAPES, TOLERANCES, worst_error
+from .self_check import TOLERANCES, Bind, worst_error
 
-if TYPE_CHECKING:  # The compiled module may be missing.
-    from .native import NativePasses
+
+class VariantRefused(Exception):
+    """Nothing was launched, and the reference must run the pass."""
 
 
 class FirstUseCheck:
-    """Checks each type, layout and pack width at its first use, which waits for the GPU once."""
+    """Gives the images of variants that pass on ``unchecked``, which runs the same images."""
 
-    def __init__(self, bind: Callable[[Tensor, bool], 'NativePasses']) -> None:
-        self.bind = bind
-        self.verdicts: dict[tuple[int, int, int], bool] = {}
+    def __init__(self, device: torch.device, image: Callable[..., bytes], unchecked: Bind) -> None:
+        self.device, self.image, self.unchecked = device, image, unchecked
+        self.faults: dict[Variant, str | None] = {}
 
-    def __call__(self, x: Tensor, per_sample: bool) -> Passes:
-        passes = self.bind(x, per_sample)
-        variant = passes.cuda_variant
-        if variant not in self.verdicts:
-            if is_capturing(x):
-                warn_once('CUDA kernels first ran in a graph, unchecked. Warm up before capturing.')
-                return passes
-            self.verdicts[variant] = self._judge(x, passes.inner == 1, variant)
-        return passes if self.verdicts[variant] else bind_reference(x, per_sample)
+    def __call__(self, *numbers: int) -> bytes:
+        variant = Variant(*numbers)
+        if variant not in self.faults and not torch.cuda.is_current_stream_capturing():
+            with host_reads_allowed(self.device):
+                torch.cuda.current_stream(self.device).synchronize()  # Earlier faults are not ours.
+                # A new thread has none of the caller's modes, such as autocast or a FLOP counter.
+                with ThreadPoolExecutor(1) as thread:
+                    self.faults[variant] = thread.submit(self._find_fault, variant).result()
+        unchecked = 'cannot be checked while a CUDA graph is captured. Warm up before capturing.'
+        fault = self.faults.get(variant, unchecked)
+        if fault is None:
+            return self.image(*variant)
+        report_fallback(self.device, f'The CUDA kernels for {variant} {fault}')
+        raise VariantRefused
 
-    def _judge(self, x: Tensor, channels_last: bool, variant: tuple[int, int, int]) -> bool:
-        layout = torch.channels_last if channels_last else torch.contiguous_format
-        probes = (
-            torch.empty(s, dtype=x.dtype, device='meta', memory_format=layout) for s in SHAPES
-        )
-        shape = next(p.shape for p in probes if self.bind(p, False).cuda_variant == variant)
+    def _find_fault(self, variant: Variant) -> str | None:
+        torch.cuda.set_device(self.device)
         try:
-            with host_reads_allowed(x.device):
-                error = worst_error(self.bind, x.device, x.dtype, channels_last, shape)
-            if error <= TOLERANCES[x.dtype]:
-                return True
-            fault = f'a relative error of {error:.1e}'
+            error = worst_error(self.unchecked, self.device, variant)
         except torch.cuda.OutOfMemoryError:
             raise
         except RuntimeError as failure:
-            fault = str(failure)
-        warn_once(
-            f'{x.device} runs the slow plain-torch reference for some {x.dtype} input, because '
-            f'the CUDA kernels failed their check: {fault}'
+            self._stop_if_the_context_is_dead(variant, failure)
+            return f'failed their check: {failure}'
+        if error <= TOLERANCES[variant.torch_dtype]:
+            return None
+        return f'failed their check, with a relative error of {error:.1e}.'
+
+    def _stop_if_the_context_is_dead(self, variant: Variant, failure: RuntimeError) -> None:
+        """After an illegal address or instruction every CUDA call fails, the reference's too."""
+        try:
+            torch.cuda.current_stream(self.device).synchronize()
+        except RuntimeError:
+            raise RuntimeError(
+                f'The CUDA kernels for {variant} crashed in their check, and this process can no '
+                f'longer use {self.device}. Start again with MMSYNCNORM_BACKEND=reference.'
+            ) from failure
+
+
+def _or_reference(name: str) -> Any:
+    def run(self: 'CheckedPasses', *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return getattr(NativePasses, name)(self, *arguments, **keywords)
+        except VariantRefused:
+            pass  # The traceback holds the unused results, so leave it before the reference runs.
+        return getattr(self.reference, name)(*arguments, **keywords)
+
+    return run
+
+
+class CheckedPasses(NativePasses):
+    """Runs a pass on the reference if its variant is refused. The two read each other's results."""
+
+    def __init__(self, x: Tensor, per_sample: bool, gpu: object, stream: Callable[[], int]) -> None:
+        super().__init__(x, per_sample, gpu, stream)
+        self.per_sample = per_sample
+
+    @cached_property
+    def reference(self) -> Passes:
+        like_input = torch.empty(
+            self.shape, dtype=self.dtype, device=self.device, memory_format=self.memory_format
         )
-        return False
+        return bind_reference(like_input, self.per_sample)
+
+    def normalize(
+        self,
+        options: Options,
+        x: Tensor,
+        sums: Tensor | None,
+        state: StateFields,
+        residual: Tensor | None = None,
+        invertible: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        try:
+            return NativePasses.normalize(self, options, x, sums, state, residual, invertible)
+        except VariantRefused:
+            pass
+        return self.reference.normalize(options, x, sums, State(*state), residual, invertible)
+
+    moments = _or_reference('moments')
+    repeat = _or_reference('repeat')
+    grad_sums = _or_reference('grad_sums')
+    grad_input = _or_reference('grad_input')
+    gradients = _or_reference('gradients')
+    frozen_gradients = _or_reference('frozen_gradients')

@@ -73,11 +73,6 @@ class NativePasses(Passes):
             **{dtype: allocator(dtype, self.channels) for dtype in DTYPES},
         }
 
-    @property
-    def cuda_variant(self) -> tuple[int, int, int]:
-        """Which kernels a GPU runs, given aligned tensors."""
-        return _C.cuda_variant(self.geometry)
-
     def accepts(self, state: StateFields, options: Options) -> bool:
         return _C.state_fits(state, options.batch_statistics, self.expected_state)
 

@@ -13,16 +13,29 @@ SOURCE_DIR = Path(__file__).parent / 'csrc'
 ENTRY = SOURCE_DIR / 'cuda' / 'kernels.cu'
 
 
+PLANES, INTERLEAVED, RAGGED = range(3)  # Of csrc/cuda/grid.h.
+_LAYOUT_NAMES = 'channels-first', 'channels-last', 'odd channels-first planes'
+
+
 class Variant(NamedTuple):
+    """One compilation of the kernels, in the numbers of csrc/cuda/grid.h."""
+
     dtype: int
     width: int
     layout: int
 
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return (torch.float32, torch.float16, torch.bfloat16)[self.dtype]
+
     def macros(self) -> list[str]:
         return [f'-DVARIANT_{name.upper()}={value}' for name, value in self._asdict().items()]
 
+    def __str__(self) -> str:
+        dtype = str(self.torch_dtype).removeprefix('torch.')
+        return f'{dtype}, {_LAYOUT_NAMES[self.layout]}, packs of {self.width}'
 
-PLANES, INTERLEAVED, RAGGED = range(3)  # Of csrc/cuda/grid.h.
+
 # Every variant that the launcher can ask for. The widest packs have 16 bytes.
 VARIANTS = [
     Variant(dtype, width, layout)
@@ -75,10 +88,20 @@ class Nvrtc:
         self._call(f'Get{what}', program, buffer)
         return buffer.raw
 
+    def target_for(self, architecture: int) -> str:
+        """Machine code if this NVRTC knows the card, or else PTX for the driver to finish."""
+        if architecture in self.architectures:
+            return f'sm_{architecture}'
+        older = [known for known in self.architectures if known < architecture]
+        if not older:  # PTX runs only on its own architecture and on later ones.
+            raise RuntimeError(
+                f'NVRTC {self.version} does not support sm_{architecture}. Install a torch that '
+                'was built for an older CUDA.'
+            )
+        return f'compute_{max(older)}'
+
     def compile(self, variant: Variant, architecture: int) -> bytes:
-        """Return machine code or, for a GPU newer than this NVRTC, PTX for the driver to finish."""
-        is_known = architecture in self.architectures
-        target = f'sm_{architecture}' if is_known else f'compute_{max(self.architectures)}'
+        target = self.target_for(architecture)
         flags = ['-std=c++17', '-default-device', f'-arch={target}', f'-I{ENTRY.parent}']
         options = _strings(flags + variant.macros())
         program = ctypes.c_void_p()
@@ -88,10 +111,9 @@ class Nvrtc:
             if self.library.nvrtcCompileProgram(program, len(options), options):
                 log = self._fetch(program, 'ProgramLog').decode(errors='replace')
                 raise RuntimeError(
-                    f'NVRTC {self.version} cannot compile the CUDA kernels for {target}. '
-                    f'MMSYNCNORM_BACKEND=reference runs without them.\n{log}'
+                    f'NVRTC {self.version} cannot compile the CUDA kernels for {target}.\n{log}'
                 )
-            return self._fetch(program, 'CUBIN' if is_known else 'PTX')
+            return self._fetch(program, 'CUBIN' if target.startswith('sm_') else 'PTX')
         finally:
             self._call('DestroyProgram', ctypes.byref(program))
 

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 
 from ..activations import LEAKY_RELU, NONE, NUMBERS
+from .nvrtc import INTERLEAVED, RAGGED, Variant
 from .options import Options, Saved, State
 from .passes import Passes
 from .reference import ReferencePasses
 
 Bind = Callable[[Tensor, bool], Passes]
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3}
-# Each needs other CUDA kernels, in either layout. A GPU splits their channels over several blocks.
-SHAPES = [(4, 16, 96, 104), (4, 6, 97, 98), (3, 5, 61, 63)]
 # Activation, per sample, backward from the output, residual.
 _CASES = [
     (NUMBERS['elu'], False, False, False),
@@ -21,6 +20,15 @@ _CASES = [
     (LEAKY_RELU, False, True, False),
     (NUMBERS['relu'], False, False, True),
 ]
+
+
+def shape_for(variant: Variant) -> tuple[int, int, int, int]:
+    """Return a shape that selects the variant, and whose channels a GPU splits over blocks."""
+    if variant.width == 1:
+        return 3, 5, 61, 63
+    if variant.layout == RAGGED or variant.width == 2:
+        return 4, 6, 97, 98
+    return 4, 16, 96, 104
 
 
 def _run(bind: Bind, x: Tensor, dy: Tensor, case: tuple) -> list[Tensor]:
@@ -42,18 +50,12 @@ def _run(bind: Bind, x: Tensor, dy: Tensor, case: tuple) -> list[Tensor]:
 
 
 @torch.no_grad()
-def worst_error(
-    bind: Bind,
-    device: torch.device,
-    dtype: torch.dtype,
-    channels_last: bool,
-    shape: tuple[int, ...],
-) -> float:
+def worst_error(bind: Bind, device: torch.device, variant: Variant) -> float:
     """Return the largest relative error of any result. It is NaN if any result is."""
-    generator = torch.Generator().manual_seed(0)
-    values = torch.randn(2, *shape, generator=generator, device='cpu') + 1
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    x, dy = (tensor.to(device, dtype).contiguous(memory_format=layout) for tensor in values)
+    generator, dtype = torch.Generator().manual_seed(0), variant.torch_dtype
+    values = torch.randn(2, *shape_for(variant), generator=generator, device='cpu') + 1
+    layout = torch.channels_last if variant.layout == INTERLEAVED else torch.contiguous_format
+    x, dy = (t.to(device, dtype, copy=True, memory_format=layout) for t in values)
     errors = [
         (ours.double() - truth.double()).norm() / truth.double().norm()
         for case in _CASES

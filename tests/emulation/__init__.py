@@ -1,10 +1,10 @@
 """Runs the CUDA source and the real launcher on the CPU, through a stand-in for the driver."""
 
 import ctypes
+import fcntl
 import hashlib
 import os
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 
@@ -22,50 +22,54 @@ STREAM = 0x5EA
 
 
 @cache
-def build():
-    """Compile the driver and every variant, unless these sources were compiled before."""
+def _folder():
     sources = [*nvrtc.source_files(), HERE / 'driver.cpp', HERE / 'cuda_on_cpu.h']
     digest = hashlib.sha256(b''.join(map(Path.read_bytes, sources)) + repr(FLAGS).encode())
     folder = HERE.parents[1] / 'build' / 'emulation' / digest.hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
-    def compile_library(name, *arguments):
-        library, draft = folder / name, folder / f'{name}.{os.getpid()}'
+
+def _library(name, *arguments):
+    """Compile a library, unless these sources were compiled before."""
+    library, draft = _folder() / name, _folder() / f'{name}.draft'
+    with open(_folder() / f'{name}.lock', 'w') as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
         if not library.exists():
             subprocess.run(['g++', *FLAGS, *arguments, '-o', draft], check=True)
             draft.replace(library)
-        return library
+    return library
 
-    def compile_variant(variant):
-        header = ['-include', HERE / 'cuda_on_cpu.h']
-        link = ['-x', 'none', driver, f'-Wl,-rpath,{folder}']
-        name = 'kernels_{}_{}_{}.so'.format(*variant)
-        return compile_library(name, *variant.macros(), *header, '-x', 'c++', nvrtc.ENTRY, *link)
 
-    driver = compile_library('driver.so', HERE / 'driver.cpp', '-ldl')
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return driver, dict(zip(nvrtc.VARIANTS, pool.map(compile_variant, nvrtc.VARIANTS)))
+@cache
+def build_driver():
+    return _library('driver.so', HERE / 'driver.cpp', '-ldl')
 
 
 @cache
 def driver():
-    library = ctypes.CDLL(str(build()[0]))
+    library = ctypes.CDLL(str(build_driver()))
     library.emulation_last_stream.restype = ctypes.c_void_p
     return library
 
 
-def image(*variant):
-    return bytes(build()[1][variant])
+@cache
+def image(*numbers):
+    """Build a variant when it is first needed."""
+    macros = nvrtc.Variant(*numbers).macros()
+    source = ['-include', HERE / 'cuda_on_cpu.h', '-x', 'c++', nvrtc.ENTRY]
+    linked = ['-x', 'none', build_driver(), f'-Wl,-rpath,{_folder()}']
+    return bytes(_library('kernels_{}_{}_{}.so'.format(*numbers), *macros, *source, *linked))
 
 
 def dirty_scratch(size):
     return torch.full([size], 1e30, dtype=torch.float64, device='cpu')
 
 
-def open_gpu(ordinal=0, compile=image, single_kernel=True):
-    return _C.open_gpu(str(build()[0]), ordinal, single_kernel, compile, dirty_scratch)
+def open_gpu(ordinal=0, compile=image):
+    return _C.open_gpu(str(build_driver()), ordinal, compile, dirty_scratch)
 
 
-def backend(*arguments, **options):
-    gpu = open_gpu(*arguments, **options)
-    return Backend('emulation', partial(NativePasses, target=gpu, threads_or_stream=lambda: STREAM))
+def backend(ordinal=0, compile=image, passes=NativePasses):
+    gpu = open_gpu(ordinal, compile)
+    return Backend('emulation', partial(passes, target=gpu, threads_or_stream=lambda: STREAM))

@@ -39,6 +39,7 @@ enum Status {
   kInvalidContext = 201,
   kInvalidHandle = 400,
   kNotFound = 500,
+  kIllegalAddress = 700,
   kLaunchFailed = 719
 };
 
@@ -79,6 +80,7 @@ Context* current() { return context_stack.empty() ? nullptr : context_stack.back
 std::mutex device_is_busy;
 jmp_buf scheduler, fibres[kThreads];
 bool finished[kThreads], reversed;
+bool next_kernel_crashes, has_crashed;
 const Loaded* kernel;
 void** arguments;
 long launches;
@@ -187,6 +189,9 @@ extern "C" {
 
 // Results must not depend on the order of blocks and threads.
 void emulation_reverse_order(int reverse) { reversed = reverse; }
+// As on a card, the launch itself succeeds, and every launch and wait after it fails.
+void emulation_crash_next_kernel(int crash) { next_kernel_crashes = crash, has_crashed = false; }
+int emulation_wait() { return has_crashed ? kIllegalAddress : kSuccess; }
 long emulation_launches() { return launches; }
 void* emulation_last_stream() { return last_stream; }
 
@@ -273,6 +278,8 @@ int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned 
       shared_bytes > function->most_shared_bytes || grid_y * grid_z * block_y * block_z != 1)
     return kInvalidValue;
   const std::lock_guard lock(device_is_busy);
+  if (has_crashed) return kIllegalAddress;
+  if ((has_crashed = next_kernel_crashes)) return kSuccess;
   if (launches++ == 0)
     for (int thread = 0; thread < kThreads; ++thread) create_fibre(thread);
   kernel = function;

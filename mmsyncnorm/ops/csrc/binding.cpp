@@ -112,17 +112,10 @@ PyObject* instruction_sets(Arguments&) {
 PyObject* open_gpu(Arguments& arguments) {
   const char* driver_path = arguments.text();
   const int ordinal = int(arguments.integer());
-  auto gpu = std::make_unique<Gpu>(driver_path, ordinal, arguments.flag());
+  auto gpu = std::make_unique<Gpu>(driver_path, ordinal);
   gpu->compile = Py_NewRef(arguments.object());
   gpu->allocate = Py_NewRef(arguments.object());
   return wrap(gpu.release());
-}
-
-PyObject* cuda_variant(Arguments& arguments) {
-  Call call{};
-  read_geometry(arguments.tuple(), call);
-  const cuda::Variant variant = cuda::variant_for(call.shape, call.dtype, 0);
-  return Py_BuildValue("iii", variant.dtype, variant.width, variant.layout);
 }
 
 PyObject* remember_torch(Arguments& arguments) {
@@ -154,7 +147,6 @@ PyMethodDef methods[] = {method<remember_torch>("remember_torch"),
                          method<run<true>>("backward"),
                          method<instruction_sets>("instruction_sets"),
                          method<open_gpu>("open_gpu"),
-                         method<cuda_variant>("cuda_variant"),
                          {}};
 
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_C", nullptr, -1, methods, {}, {}, {}, {}};

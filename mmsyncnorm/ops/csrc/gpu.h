@@ -13,8 +13,7 @@ struct Gpu {
   PyObject* compile = nullptr;   // (dtype, width, layout) -> bytes
   PyObject* allocate = nullptr;  // (size) -> a float64 tensor
 
-  Gpu(const char* driver_path, int ordinal, bool single_kernel)
-      : device(driver_path, ordinal, single_kernel) {}
+  Gpu(const char* driver_path, int ordinal) : device(driver_path, ordinal) {}
   ~Gpu() {
     Py_XDECREF(compile);
     Py_XDECREF(allocate);

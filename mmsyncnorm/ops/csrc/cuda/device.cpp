@@ -32,8 +32,7 @@ bool adds_groups_afterwards(const Call& call) {
 
 }  // namespace
 
-Device::Device(const char* driver_path, int ordinal, bool single_kernel)
-    : driver_(driver_path), single_kernel_(single_kernel) {
+Device::Device(const char* driver_path, int ordinal) : driver_(driver_path) {
   int device;
   driver_.get_device(&device, ordinal);
   driver_.retain_primary_context(&context_, device);
@@ -76,8 +75,7 @@ const Module* Device::load(const Variant& variant, const void* image) {
 Work Device::prepare(const Call& call, bool backward) const {
   const Variant variant = variant_of(call);
   const bool has_both = call.stages == kBoth;
-  const Plan plan =
-      plan_for(properties_, call.shape, variant, backward, has_both && single_kernel_);
+  const Plan plan = plan_for(properties_, call.shape, variant, backward, has_both);
   const bool reads_sums =
       !plan.is_whole || moves_buffers_afterwards(call) || adds_groups_afterwards(call);
   const Index sums = has_both && reads_sums && !call.sums ? 2 * call.shape.stats() + 2 : 0;

@@ -24,8 +24,7 @@ struct Module {
 
 class Device {
  public:
-  // With `single_kernel`, a layer that exchanges nothing runs one kernel each way.
-  Device(const char* driver_path, int ordinal, bool single_kernel);
+  Device(const char* driver_path, int ordinal);
 
   // The caller serialises these two. Modules stay loaded, and their addresses stay valid.
   const Module* find(const Variant& variant) const;
@@ -42,7 +41,6 @@ class Device {
   Driver driver_;
   Handle context_;
   Properties properties_;
-  bool single_kernel_;
   std::map<std::tuple<Dtype, int, Layout>, Module> modules_;
 };
 

@@ -11,7 +11,7 @@ constexpr Index kMostSteps = 512;
 // Fewer steps would not pay for a block's sums, and more leave too few threads on a short plane.
 constexpr Index kLeastSteps = 4, kUsualSteps = 16;
 // Up to here, one block is through with a tile before several could add up their sums.
-constexpr Index kMostUnsplitSteps = 36;
+constexpr Index kMostUnsplitSteps = 18;
 constexpr int kLineBytes = 128, kSectorBytes = 32;
 constexpr Index kLongestPlane = 1 << 30;  // With ragged ends, where positions are ints.
 // Loads that a thread may spend on other blocks' sums, before blocks share that work out.
@@ -140,21 +140,26 @@ Plan plan_for(const Properties& device, const Shape& shape, const Variant& varia
   const Index columns = shape.stats() / variant.lanes();
   const Index length = shape.rows * packs_in_plane(shape, variant);
 
-  // One wave of blocks fills the card. A block with both stages takes only what its ring holds.
+  // For one kernel to run both stages, a tile's splits must wait for each other. An interleaved
+  // tile has too many, so it takes a kernel for each stage unless it needs no splits.
+  const bool splits_meet = may_be_whole && variant.layout != Layout::interleaved;
+
+  // One wave of blocks fills the card. A split with both stages takes only what its ring holds.
   Index steps = greater(ceil_div(columns * length, kThreads * room.blocks), kLeastSteps);
-  if (may_be_whole) steps = lesser(steps, room.slots * staging.batch());
+  if (splits_meet) steps = lesser(steps, room.slots * staging.batch());
   const int members = members_for(shape, variant, steps);
 
   // Splits that wait for each other must fit on the card together, also beside other streams' work.
   const Index tiles = greater(ceil_div(columns, kThreads / members), 1);
-  Index most_splits = greater(may_be_whole ? room.blocks * 3 / 4 : room.blocks / tiles, 1);
+  Index most_splits = greater(splits_meet ? room.blocks * 3 / 4 : room.blocks / tiles, 1);
   if (length <= members * kMostUnsplitSteps) most_splits = 1;
   steps = greater(steps, ceil_div(length, most_splits * members));
   for (;; steps += ceil_div(steps, 16)) {
     const Path path = path_for(shape, variant, lesser(steps, kMostSteps), members);
-    const bool fits = Index(path.across) * path.down <= most_splits * members;
-    if (fits || steps >= kMostSteps)
-      return lay_out(shape, staging, room, members, path, may_be_whole && fits);
+    const Index splits = ceil_div(Index(path.across) * path.down, members);
+    const bool is_whole = may_be_whole && splits <= (splits_meet ? most_splits : 1);
+    if (splits <= most_splits || steps >= kMostSteps)
+      return lay_out(shape, staging, room, members, path, is_whole);
   }
 }
 

@@ -38,7 +38,7 @@ class SeparatePasses(NativePasses):
 
 
 def _in_small_pieces(x, per_sample):
-    with mock.patch.multiple(piecewise, LEAST_ELEMENTS=1, MOST_PIECES=3):
+    with mock.patch.multiple(piecewise, CPU_PIECE_BYTES=1, GPU_PIECE_BYTES=1, MOST_PIECES=3):
         return backends.REFERENCE.bind(x, per_sample)
 
 

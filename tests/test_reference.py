@@ -1,17 +1,18 @@
-"""The reference as a GPU's default. Its results are tested beside those of every other back end."""
+"""The reference as a fallback. Its results are tested beside those of every other back end."""
 
 from unittest import mock
 
 import backends
 import pytest
 import torch
+import torch.nn.functional as F
 from families import make
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
-from truth import channels_last
+from truth import channels_last, error, step
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
-from mmsyncnorm.activations import LEAKY_RELU
+from mmsyncnorm.activations import LEAKY_RELU, NONE
 from mmsyncnorm.core import torch_operators
 from mmsyncnorm.ops import passes_for
 from mmsyncnorm.ops.options import Options, Saved, State
@@ -36,9 +37,6 @@ class Operations(TorchDispatchMode):
 
     def devices(self):
         return {tensor.device.type for tensor in self.tensors}
-
-    def bytes(self):
-        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors)
 
 
 # A meta tensor has no values, so reading one on the host, which would stall a GPU, is an error.
@@ -70,13 +68,34 @@ def test_so_do_the_passes_that_save_an_output(backend, from_output):
 
 
 @pytest.mark.parametrize('backend', REFERENCES)
-@pytest.mark.parametrize(
-    'activation, is_frozen, most', [('none', False, 230), ('relu', False, 330), ('relu', True, 160)]
-)
-def test_bytes_moved_for_each_element(backend, activation, is_frozen, most):
-    layer = NaiveSyncBatchNorm2d(2, activation=activation)
-    layer.train(not is_frozen).requires_grad_(not is_frozen)
-    x, dy = torch.randn(2, 2, 2, 64, 64)
+@pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16])
+def test_float64_holds_only_a_few_values_for_each_statistic(backend, dtype):
+    layer = NaiveSyncBatchNorm2d(2, activation='relu')
+    x, dy = torch.randn(2, 30, 2, 8, 8).to(dtype)
     with backends.use(backend), Operations() as operations:
         torch.autograd.grad(layer(x.requires_grad_()), x, dy)
-    assert operations.bytes() / x.numel() < most
+    assert max(t.numel() for t in operations.tensors if t.dtype == torch.float64) <= 6 * 2
+
+
+@pytest.mark.parametrize('shape', [(100_000, 2, 2), (2, 2, 100_000), (400, 2, 500)])
+@pytest.mark.parametrize('arrange', [torch.clone, channels_last])
+def test_long_float32_sums_keep_their_digits(shape, arrange):
+    x, dy = arrange(torch.randn(shape) + 1e4), arrange(torch.rand(shape) + 0.1)
+    options = Options(NONE, 0, 1e-5, 0.1, True, False, False)
+    with backends.use('reference'):
+        passes = passes_for(x, False)
+    y, coefficients = passes.normalize(options, x, None, State())
+    grad_bias = passes.gradients(options, Saved(x, coefficients), dy, (None, torch.float64))[2]
+    assert error(y, F.batch_norm(x.double(), None, None, training=True)) < 5e-7
+    assert error(grad_bias, dy.double().sum((0, 2))) < 5e-7
+
+
+@pytest.mark.parametrize('backend', REFERENCES)
+def test_autocast_changes_no_bit(backend):
+    x, dy = torch.randn(2, 4, 3, 5, 6)
+    with backends.use(backend):
+        expected = step(NaiveSyncBatchNorm2d(3, activation='elu'), x, dy)
+        with torch.autocast('cpu', torch.bfloat16), Operations() as operations:
+            found = step(NaiveSyncBatchNorm2d(3, activation='elu'), x, dy)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert torch.bfloat16 not in {tensor.dtype for tensor in operations.tensors}

@@ -37,16 +37,15 @@ def gradients(
 ) -> list[Gradients]:
     warn_once('A backward that is itself differentiated runs the slow plain-torch reference.')
     shards = [shard.widened() for shard in shards]
-    # Autograd narrows the results, and vmap refuses to make them channels-last.
     all_passes = [WidePasses(shard.saved.values, options.per_sample) for shard in shards]
 
-    def pool(messages: list[Tensor], phase: str) -> list[Tensor]:
-        total = add_on_each_device(messages)[0]
+    def pool(parts: list[Tensor], phase: str) -> list[Tensor]:
+        total = add_on_each_device(parts)[0]
         if exchange is not None:
             total = DifferentiableSum.apply(total, exchange, phase, shards[0].state.weight)
-        return [total.to(message.device) for message in messages]
+        return [total.to(part.device) for part in parts]
 
-    # The saved table is a constant to autograd, so the statistics are worked out again.
+    # The saved coefficients are constants to autograd, so the statistics are worked out again.
     if options.batch_statistics:
         moments = [p.moments(options, shard.saved.values) for p, shard in zip(all_passes, shards)]
         statistics = [
@@ -59,14 +58,16 @@ def gradients(
             for s in shards
         ]
     all_saved = [
-        shard.saved._replace(coefficients=torch.stack(passes.table(mean, invstd, shard.state)))
+        shard.saved._replace(
+            coefficients=torch.stack(passes.forward_rows(mean, invstd, shard.state))
+        )
         for passes, shard, (mean, invstd) in zip(all_passes, shards, scales)
     ]
     sums = [
         passes.grad_sums(options, saved, shard.dy, shard.types)
         for passes, saved, shard in zip(all_passes, all_saved, shards)
     ]
-    totals = pool([message for message, _ in sums], 'second backward')
+    totals = pool([own for own, _ in sums], 'second backward')
     results: list[Gradients] = []
     for passes, saved, shard, total, (_, own) in zip(all_passes, all_saved, shards, totals, sums):
         _, weight, bias, residual = own

@@ -1,26 +1,30 @@
-"""The reference on one piece of the input at a time, so that it can train a real model.
+"""The reference as a back end: in float32, and on one piece of a large input at a time.
 
-Its float64 temporaries take about 40 bytes for each element. Sums add, so pieces lose nothing.
+Its temporaries are several times the size of what it works on. Sums add, so pieces lose nothing.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from .options import Options, Saved
-from .reference import ReferencePasses, WidePasses, follows_add
+from .reference import ReferencePasses, follows_add
 
-# Each piece costs a GPU dozens of launches, so they are few and large.
-MOST_PIECES, LEAST_ELEMENTS = 16, 2**21
+# Each piece costs a GPU some thirty launches, so they are large. A CPU's stay in its cache.
+MOST_PIECES, GPU_PIECE_BYTES, CPU_PIECE_BYTES = 16, 2**24, 2**21
 
 
-class PiecewisePasses(WidePasses):
-    def __init__(self, x: Tensor, per_sample: bool) -> None:
+class PiecewisePasses(ReferencePasses):
+    def __init__(self, x: Tensor, per_sample: bool, pieces: int) -> None:
         super().__init__(x, per_sample)
         summed_dims = [*([] if per_sample else [0]), *range(2, x.dim())]
         self.dim = max(summed_dims, key=x.size, default=0)  # With none, the core refuses the input.
-        self.pieces = min(x.numel() // LEAST_ELEMENTS, MOST_PIECES, x.size(self.dim))
+        self.pieces = min(pieces, MOST_PIECES, x.size(self.dim))
+
+    def narrow(self, values: Tensor, copy: bool = False) -> Tensor:
+        return values  # The copy into the whole result converts it.
 
     def cut(self, *tensors: Tensor | None) -> Iterator[tuple]:
         absent = [None] * self.pieces
@@ -36,10 +40,12 @@ class PiecewisePasses(WidePasses):
         whole = super().input_sums
         return torch.stack([whole(piece) for (piece,) in self.cut(x)]).sum(0)
 
-    def repeat(self, options: Options, x: Tensor, table: Tensor, residual: Tensor | None) -> Tensor:
+    def repeat(
+        self, options: Options, x: Tensor, coefficients: Tensor, residual: Tensor | None
+    ) -> Tensor:
         y = torch.empty_like(x)
         for result, piece, added in self.cut(y, x, residual):
-            result.copy_(super().repeat(options, piece, table, added))
+            result.copy_(super().repeat(options, piece, coefficients, added))
         return y
 
     def gated_sums(
@@ -62,5 +68,11 @@ class PiecewisePasses(WidePasses):
 
 
 def bind_reference(x: Tensor, per_sample: bool) -> ReferencePasses:
-    is_large = x.numel() >= 2 * LEAST_ELEMENTS
-    return (PiecewisePasses if is_large else ReferencePasses)(x, per_sample)
+    precision = torch.promote_types(x.dtype, torch.float32)
+    piece_bytes = CPU_PIECE_BYTES if x.is_cpu else GPU_PIECE_BYTES
+    pieces = math.ceil(x.numel() * precision.itemsize / piece_bytes)
+    passes = (
+        PiecewisePasses(x, per_sample, pieces) if pieces > 1 else ReferencePasses(x, per_sample)
+    )
+    passes.precision = precision
+    return passes

@@ -1,11 +1,15 @@
 """What differs between the supported versions of torch, and the private calls that we rely on."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial, wraps
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 Function = TypeVar('Function', bound=Callable)
 
@@ -46,6 +50,46 @@ def is_capturing(tensor: Tensor) -> bool:
 def stream_getter(device: torch.device) -> Callable[[], int]:
     """Return what gives the handle of the device's current stream, without building a Stream."""
     return partial(torch._C._cuda_getCurrentRawStream, device.index)
+
+
+def ranks_by_group() -> dict[dist.ProcessGroup, dict[int, int]]:
+    """Every process group that exists, with its members' global ranks as keys."""
+    return dist.distributed_c10d._world.pg_group_ranks
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        backend = getattr(backend, 'wrapped_pg', backend)  # With TORCH_DISTRIBUTED_DEBUG=DETAIL.
+        if (options := getattr(backend, 'options', None)) is not None:
+            return options._timeout
+    return dist.default_pg_timeout
+
+
+def blocking_sum_options() -> dist.AllreduceOptions:
+    """What ``dist.all_reduce`` gives the group by default. A newer NCCL then uses our stream."""
+    options = dist.AllreduceOptions()
+    if hasattr(options, 'asyncOp'):
+        options.asyncOp = False
+    return options
+
+
+def goes_on_after_joining(module: nn.Module) -> bool:
+    """Whether this is a DDP whose ``join()`` lets some ranks train when others have stopped."""
+    config = vars(module).get('_join_config')
+    return config is not None and config.enable and not config.throw_on_early_termination
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules that this thread is in, the outermost first."""
+    call = nn.Module._call_impl.__code__
+    return [f.f_locals['self'] for f in frames_from(sys._getframe()) if f.f_code is call][::-1]
 
 
 def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:

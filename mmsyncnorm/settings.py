@@ -13,6 +13,18 @@ def switch(name: str, default: bool) -> bool:
     return _VALUES.get(text, default)
 
 
+def checks_order() -> bool:
+    return switch('MMSYNCNORM_CHECK_ORDER', True)
+
+
+def wants_shared_memory() -> bool:
+    return switch('MMSYNCNORM_SHARED_MEMORY', True)
+
+
+def wants_peer_memory() -> bool:
+    return switch('MMSYNCNORM_PEER_MEMORY', False)  # Off until it has run between two cards.
+
+
 def backend_choice() -> str:
     """``'auto'`` falls back to the reference where kernels cannot run, and ``'kernels'`` raises."""
     choice = os.environ.get('MMSYNCNORM_BACKEND', '').strip().lower() or 'auto'

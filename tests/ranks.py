@@ -5,7 +5,9 @@ import os
 import pickle
 import tempfile
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,7 @@ def _serve(rank, size, store, backend, timeout, environment, pipe):
         if torch.cuda.device_count() < size:  # NCCL refuses two ranks of one host on one device.
             os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_IB_DISABLE='1')
     torch.set_num_threads(1)
+    dist.set_debug_level_from_env()  # torch read it before this process was forked.
     dist.init_process_group(backend, f'file://{store}', timedelta(seconds=timeout), size, rank)
     while True:
         function, arguments = pickle.loads(pipe.recv_bytes())
@@ -34,6 +37,14 @@ def _serve(rank, size, store, backend, timeout, environment, pipe):
         except Exception as error:
             result = RankError(error, traceback.format_exc())
         pipe.send_bytes(pickle.dumps(result))
+
+
+@contextmanager
+def spy_on_all_reduce():
+    """Record the process groups' all-reduces, which still run."""
+    spy = mock.Mock(side_effect=dist.ProcessGroup.allreduce)
+    with mock.patch.object(dist.ProcessGroup, 'allreduce', lambda *args: spy(*args)):
+        yield spy
 
 
 class RankError:

@@ -3,22 +3,24 @@
 import copy
 import os
 import time
+from functools import partial
+from unittest import mock
 
 import backends
 import pytest
 import torch
 import torch.distributed as dist
-from families import SYNCHRONISED, make
-from ranks import RankError, Ranks
+from families import SYNCHRONISED, make, one_of_each
+from ranks import Ranks
 from torch import nn
 from truth import assert_unchanged, snapshot
 
-from mmsyncnorm import NaiveSyncBatchNorm1d
-from mmsyncnorm.exchange.all_reduce import AllReduceRoute, DeferredCheck, Label
+from mmsyncnorm import NaiveSyncBatchNorm1d, SyncND
+from mmsyncnorm.exchange import ranks as exchange
 from mmsyncnorm.ops import kernel_cache
 
-ROUTES = [{}, {'MMSYNCNORM_SHARED_MEMORY': '0'}]
-each_route = pytest.mark.parametrize('route', ROUTES, ids=['default', 'all-reduce'])
+TRANSPORTS = [{}, {'MMSYNCNORM_SHARED_MEMORY': '0'}]
+each_transport = pytest.mark.parametrize('transport', TRANSPORTS, ids=['default', 'all-reduce'])
 
 
 class TwoLayers(nn.Module):
@@ -32,7 +34,8 @@ class TwoLayers(nn.Module):
 
     @staticmethod
     def input_for(layer):
-        shape = (3, layer.num_features) if type(layer) is NaiveSyncBatchNorm1d else (3, 4, 5, 5)
+        channels = layer.weight.size(1) if isinstance(layer, nn.Conv2d) else layer.num_features
+        shape = (3, channels) if type(layer) is NaiveSyncBatchNorm1d else (3, channels, 5, 5)
         return torch.randn(shape, device=layer.running_mean.device, requires_grad=True)
 
 
@@ -47,13 +50,20 @@ def swap_on_one_rank(rank, model, good_steps):
     return str(caught.value)
 
 
-@each_route
+@each_transport
 @pytest.mark.parametrize('good_steps', [0, 3])
-def test_a_different_order_names_the_layers_and_moves_nothing(ranks, route, good_steps):
+def test_a_different_order_names_the_layers_and_moves_nothing(ranks, transport, good_steps):
     pairs = [(make(family), make(family)) for family in SYNCHRONISED]
     pairs += [(NaiveSyncBatchNorm1d(4), NaiveSyncBatchNorm1d(size)) for size in (9, 5000)]
     for pair in pairs:
-        for message in ranks(3, **route).run(swap_on_one_rank, TwoLayers(*pair), good_steps):
+        for message in ranks(3, **transport).run(swap_on_one_rank, TwoLayers(*pair), good_steps):
+            assert "rank 0 is at 'head' (forward" in message and "rank 1 is at 'neck'" in message
+
+
+@each_transport
+def test_a_late_swap_of_long_sums_is_noticed_too(ranks, transport):
+    for build in (partial(SyncND, 64), partial(NaiveSyncBatchNorm1d, 2049)):
+        for message in ranks(2, **transport).run(swap_on_one_rank, TwoLayers(build(), build()), 10):
             assert "rank 0 is at 'head' (forward" in message and "rank 1 is at 'neck'" in message
 
 
@@ -68,10 +78,10 @@ def swap_backward(rank):
         loss.backward()
 
 
-@each_route
+@each_transport
 @pytest.mark.parametrize('swap', [swap_bare_layers, swap_backward])
-def test_layers_outside_a_model_and_backward_are_checked_too(ranks, route, swap):
-    for outcome in ranks(2, **route).attempt(swap):
+def test_layers_outside_a_model_and_backward_are_checked_too(ranks, transport, swap):
+    for outcome in ranks(2, **transport).attempt(swap):
         assert outcome.type is RuntimeError and 'different order' in outcome.message
 
 
@@ -96,25 +106,10 @@ def swap_unchecked(rank):
     return len(TwoLayers(make('naive'), make('naive'))(rank == 1))
 
 
-@each_route
-def test_the_check_can_be_switched_off(route):
-    with Ranks(2, MMSYNCNORM_CHECK_ORDER='0', **route) as group:
+@each_transport
+def test_the_check_can_be_switched_off(transport):
+    with Ranks(2, MMSYNCNORM_CHECK_ORDER='0', **transport) as group:
         assert group.run(swap_unchecked) == [2, 2]
-
-
-def sum_with_the_late_check(rank):
-    route = AllReduceRoute(2, check_order=True, deferred=True)
-    labels = [Label(5, 'head'), Label(9, 'neck')]
-    for step in range(3 * DeferredCheck.BATCH):
-        route.deferred.sent_at = time.monotonic()  # Both ranks then read at the same step.
-        label = labels[(step + (rank and step in (70, 71))) % 2]
-        assert route.sum(dist.group.WORLD, torch.ones(3).double(), label)[:3].tolist() == [2] * 3
-
-
-def test_the_late_check_that_gpus_use(ranks):
-    for outcome in ranks(2).attempt(sum_with_the_late_check):
-        assert 'different order' in outcome.message
-        assert 'head' in outcome.message and 'neck' in outcome.message
 
 
 def swap_on_gpus(rank):
@@ -142,14 +137,48 @@ def leave_after_a_step(rank, dies):
         os._exit(1)
 
 
-@each_route
+@each_transport
 @pytest.mark.parametrize('dies', [True, False], ids=['dies', 'skips'])
-def test_a_missing_rank_ends_the_others(route, dies):
-    with Ranks(3, timeout=4, **route) as group:
+def test_a_missing_rank_ends_the_others(transport, dies):
+    with Ranks(3, timeout=4, **transport) as group:
         first, missing, last = group.attempt(leave_after_a_step, dies)
     assert missing is None
     for outcome in (first, last):
-        assert isinstance(outcome, RankError) and issubclass(outcome.type, RuntimeError)
+        assert outcome.type is RuntimeError and 'Cannot synchronise sync layer 1' in outcome.message
+
+
+def train_on_uneven_inputs(rank, model, steps, throws):
+    wrapped, finished = nn.parallel.DistributedDataParallel(model), 0
+    with (
+        mock.patch.object(exchange, 'warn_once') as warn,
+        pytest.raises(RuntimeError) as caught,
+        wrapped.join(throw_on_early_termination=throws),
+    ):
+        for _ in range(steps[rank]):
+            wrapped(torch.randn(2, 4, 5, 5)).square().sum().backward()
+            finished += 1
+    if throws:  # The next epoch finds the ranks in step.
+        wrapped(torch.randn(2, 4, 5, 5)).square().sum().backward()
+    return finished, str(caught.value), str(warn.call_args), snapshot(model)
+
+
+@each_transport
+def test_uneven_inputs_under_join_name_the_cure(transport):
+    with Ranks(2, timeout=3, **transport) as group:
+        _, (_, error, warning, _) = group.run(train_on_uneven_inputs, make('naive'), (1, 2), False)
+    assert 'throw_on_early_termination=True' in error
+    assert 'throw_on_early_termination=True' in warning
+
+
+@each_transport
+@pytest.mark.parametrize('steps', [(2, 4), (1, 0)], ids=str)
+def test_that_cure_stops_all_ranks_together(ranks, transport, steps):
+    model = one_of_each(SYNCHRONISED)
+    found = ranks(2, **transport).run(train_on_uneven_inputs, model, steps, True)
+    for finished, error, warning, state in found:
+        assert finished == min(steps) and 'exhausted' in error and warning == 'None'
+        torch.testing.assert_close(state, found[0][-1])
+        assert state['0.num_batches_tracked'] == model[0].num_batches_tracked + finished + 1
 
 
 @pytest.fixture

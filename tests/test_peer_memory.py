@@ -1,4 +1,4 @@
-"""GPU ranks of one machine sum through each other's memory: the kernel, and then the route."""
+"""GPU ranks of one machine sum through each other's memory: the kernel, and then the transport."""
 
 import os
 import signal
@@ -16,14 +16,14 @@ from ranks import Ranks
 from test_faults import TwoLayers
 from test_ranks import batch, check_ranks, step_without_host_reads
 from test_rest_of_torch import replay_a_graph
-from test_shared_memory import messages
+from test_shared_memory import sums_of_ranks
 from truth import randomised
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.exchange import peer_memory
 from mmsyncnorm.exchange import ranks as exchange
-from mmsyncnorm.exchange.all_reduce import CAPACITY
 from mmsyncnorm.exchange.groups import gather
+from mmsyncnorm.exchange.transport import CAPACITY
 from mmsyncnorm.ops import _C
 
 ON = {'MMSYNCNORM_PEER_MEMORY': '1'}
@@ -37,15 +37,15 @@ class EmulatedPeers:
         _C.connect_peers(self.peers, b''.join(tickets))
         dist.barrier()
 
-    def sum(self, message, tag=7):
-        _C.peer_sum(self.peers, 0, tag, message.data_ptr(), len(message))
-        return message
+    def sum(self, sums, tag=7):
+        _C.peer_sum(self.peers, 0, tag, sums.data_ptr(), len(sums))
+        return sums
 
 
 def sum_in_emulation(rank):
     peers = EmulatedPeers(rank, 60)
     for size in (0, 1, 255, 256, 257, CAPACITY, *range(2, 20)):
-        parts = messages(size)
+        parts = sums_of_ranks(size)
         assert torch.equal(peers.sum(parts[rank].clone()), parts[0] + parts[1] + parts[2])
     with pytest.raises(RuntimeError, match='too long'):
         peers.sum(torch.zeros(CAPACITY + 1).double())
@@ -70,25 +70,26 @@ def test_the_kernel_reports_the_first_fault_and_gives_nan_from_then_on(ranks):
     assert ranks(3).run(fail_in_emulation, 'absent') == [[2, 1, 7], [0, 0, 0], [2, 1, 7]]
 
 
-def route_name(rank=None):
-    (route,) = exchange.group_exchange(None).routes.values()
-    return route.name
+def transport_name(rank=None):
+    (transport,) = exchange.group_exchange(None).transports.values()
+    return transport.name
 
 
 def sum_on_changing_streams(rank):
-    link, streams = exchange.SyncGroup().exchange(), [torch.cuda.Stream() for _ in range(2)]
+    layer, streams = exchange.SyncGroup().exchange(), [torch.cuda.Stream() for _ in range(2)]
     for size in (1, 257, CAPACITY, CAPACITY + 1, 50_000, *range(2, 30)):
-        parts = messages(size)
+        parts = sums_of_ranks(size)
         with torch.cuda.stream(streams[size % 2]):
-            total = link.sum(parts[rank].cuda(), 'forward').cpu()
-        if size <= CAPACITY:
+            total = layer.sum(parts[rank].cuda(), 'forward').cpu()
+        if size <= CAPACITY and transport_name() == 'peer memory':
             assert torch.equal(total, parts[0] + parts[1] + parts[2])
         torch.testing.assert_close(total, parts.sum(0))
-    return route_name()
+    return transport_name()
 
 
 @backends.needs_gpu
 def test_gpus_give_one_big_batch(ranks):
+    assert ranks(3, 'gpu').run(sum_on_changing_streams) == ['all-reduce'] * 3
     group = ranks(3, 'gpu', **ON)
     assert group.run(sum_on_changing_streams) == ['peer memory'] * 3
     check_ranks(group, 'gpu', randomised(NaiveSyncBatchNorm2d(8)), *batch(4, 8, 9, 12), (3, 0, 1))
@@ -99,7 +100,7 @@ def test_gpus_never_wait_for_the_host_and_replay_graphs(ranks):
     group = ranks(2, 'gpu', **ON)
     assert group.run(step_without_host_reads, 'gpu') == [200, 200]
     group.run(replay_a_graph, list(SYNCHRONISED))
-    assert group.run(route_name) == ['peer memory'] * 2
+    assert group.run(transport_name) == ['peer memory'] * 2
 
 
 def first_step(rank, obstacle):
@@ -112,10 +113,10 @@ def first_step(rank, obstacle):
         mock.patch.object(_C, 'connect_peers', side_effect=refusal),
         mock.patch.object(peer_memory, 'warn_once') as warn,
     ):
-        exchange.group_exchange(None).routes.clear()
+        exchange.group_exchange(None).transports.clear()
         layer = make('naive').cuda()
         layer(torch.full((2, 4, 3, 3), float(rank), device='cuda'))
-    return route_name(), layer.running_mean.tolist(), obstacle in str(warn.call_args)
+    return transport_name(), layer.running_mean.tolist(), obstacle in str(warn.call_args)
 
 
 @backends.needs_gpu

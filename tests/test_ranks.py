@@ -2,13 +2,12 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import backends
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import RankError
+from ranks import RankError, spy_on_all_reduce
 from torch import nn
 from truth import (
     TOLERANCE,
@@ -128,7 +127,7 @@ def count_all_reduces(rank):
     layer, x = NaiveSyncBatchNorm1d(3), torch.randn(4, 3, requires_grad=True)
     layer(x)
     counts = []
-    with mock.patch.object(dist, 'all_reduce', wraps=dist.all_reduce) as spy:
+    with spy_on_all_reduce() as spy:
         y = layer(x)
         counts.append(spy.call_count)
         y.sum().backward()

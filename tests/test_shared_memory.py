@@ -15,29 +15,29 @@ from mmsyncnorm.exchange import ranks as exchange
 from mmsyncnorm.exchange import shared_memory
 
 
-def route_name():
-    return exchange.group_exchange(None).routes[torch.device('cpu')].name
+def transport_name():
+    return exchange.group_exchange(None).transports[torch.device('cpu')].name
 
 
-def messages(size, count=3):
+def sums_of_ranks(size, count=3):
     scales = torch.logspace(-8, 8, count, dtype=torch.float64)[:, None]
     return torch.randn(count, size, generator=torch.Generator().manual_seed(size)) * scales
 
 
 def sum_many(rank):
-    link = exchange.SyncGroup().exchange()
+    layer = exchange.SyncGroup().exchange()
     for size in [1, 7, 16384, 16385, 50_000, *range(2, 300)]:
-        parts = messages(size)
-        total = link.sum(parts[rank].clone(), 'forward')[:size]
+        parts = sums_of_ranks(size)
+        total = layer.sum(parts[rank], 'forward')
         expected = parts[0] + parts[1] + parts[2]
-        if route_name() == 'shared memory':
+        if transport_name() == 'shared memory':
             assert torch.equal(total, expected)
         torch.testing.assert_close(total, expected)
-    return route_name()
+    return transport_name()
 
 
 @pytest.mark.parametrize('wish, name', [('1', 'shared memory'), ('0', 'all-reduce')])
-def test_both_routes_sum_messages_of_any_length(ranks, wish, name):
+def test_both_transports_add_sums_of_any_length(ranks, wish, name):
     environment = {} if wish == '1' else {'MMSYNCNORM_SHARED_MEMORY': wish}
     assert ranks(3, **environment).run(sum_many) == [name] * 3
 
@@ -50,7 +50,7 @@ def first_step(rank, obstacle):
     with mock.patch('os.readlink', readlink), mock.patch.object(shared_memory, 'warn_once') as warn:
         layer = make('naive')
         layer(torch.full((2, 4, 3, 3), float(rank)))
-    return route_name(), layer.running_mean.tolist(), warn.called
+    return transport_name(), layer.running_mean.tolist(), warn.called
 
 
 @pytest.mark.parametrize('obstacle', ['switched off', 'elsewhere'])

@@ -1,1 +1,1 @@
-"""Sums a message over ranks, or over the replicas of ``nn.DataParallel``."""
+"""Adds a layer's sums over ranks, or over the replicas of ``nn.DataParallel``."""

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ..compat import ranks_by_group
+
 
 @dataclass(frozen=True, eq=False)
 class GroupOfRanks:
@@ -47,7 +49,7 @@ def picklable(group: Group) -> GroupOfRanks | None:
         return group
     if group is dist.group.WORLD:
         return None
-    ranks = dist.distributed_c10d._world.pg_group_ranks.get(group)
+    ranks = ranks_by_group().get(group)
     return None if ranks is None else GroupOfRanks(tuple(ranks))
 
 
@@ -63,7 +65,7 @@ def live(group: Group) -> dist.ProcessGroup:
             f"Rank {rank} is not in this layer's process group. Give each rank's layers the group "
             'that the rank belongs to.'
         )
-    for candidate, ranks in dist.distributed_c10d._world.pg_group_ranks.items():
+    for candidate, ranks in ranks_by_group().items():
         if tuple(ranks) == group.ranks:
             return candidate
     raise RuntimeError(

@@ -1,10 +1,9 @@
-"""Sums a layer's messages over the ranks of a process group."""
+"""Adds a layer's sums over the ranks of a process group."""
 
 import itertools
 import weakref
 import zlib
 from collections import deque
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,16 +11,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat import never_compiled
+from .. import settings
+from ..compat import goes_on_after_joining, never_compiled, running_modules, timeout_of
 from ..host_copy import host_reads_allowed
+from ..log import warn_once
 from ..ops.options import Envelope
-from ..settings import switch
 from . import groups, peer_memory, shared_memory
-from .all_reduce import AllReduceRoute, Label, Mismatch, order_error
+from .all_reduce import CheckedAllReduce, UncheckedAllReduce
+from .deferred_check import DeferredAllReduce
 from .naming import running_layers
+from .transport import Label, Mismatch, Transport, missing_rank_error, order_error
 
 is_distributed = dist.is_initialized
-Route = AllReduceRoute | shared_memory.SharedMemoryRoute | peer_memory.PeerMemoryRoute
 
 
 class SyncGroup:
@@ -34,9 +35,8 @@ class SyncGroup:
         self.group_key = groups.key_of(self.group)
         self.serial = next(self._serials)
         self.path: str | None = None
-        self.last: tuple[weakref.ref, LayerExchange | None] | None = (
-            None  # Holds while that world lasts.
-        )
+        # The default group that an exchange was found under, and that exchange.
+        self.last: tuple[weakref.ref, LayerExchange | None] | None = None
 
     def __deepcopy__(self, memo: dict) -> 'SyncGroup':
         return SyncGroup(self.group)
@@ -46,23 +46,26 @@ class SyncGroup:
 
     def exchange(self) -> 'LayerExchange | None':
         """Return the way to the other ranks, or None if there are none."""
-        world = dist.distributed_c10d._world.default_pg
+        world = dist.group.WORLD
         if world is None:
             return None
         if self.last is None or self.last[0]() is not world:
-            self.last = weakref.ref(world), self._find_link()
+            self.last = weakref.ref(world), self._find_exchange()
         return self.last[1]
 
-    def _find_link(self) -> 'LayerExchange | None':
-        connection = group_exchange(self.group)
-        if connection is None:
+    def _find_exchange(self) -> 'LayerExchange | None':
+        shared = group_exchange(self.group)
+        if shared is None:
             return None
-        link = connection.links.get(self)
-        if link is None:
-            link = connection.links[self] = LayerExchange(
-                connection, self._find_path(), self.serial
-            )
-        return link
+        if self not in shared.layers:
+            shared.layers[self] = LayerExchange(shared, self._find_path(), self.serial)
+            # NCCL's timeout ends the process, so there no error of ours can name the cure.
+            if any(map(goes_on_after_joining, running_modules())):
+                warn_once(
+                    "Under DDP's join(), a rank that runs out of inputs leaves the others waiting "
+                    'at their synchronised layers. Pass throw_on_early_termination=True.'
+                )
+        return shared.layers[self]
 
     def _find_path(self) -> str:
         if self.path is None:
@@ -73,44 +76,54 @@ class SyncGroup:
         return self.path or ''
 
 
-_peers_by_weight = WeakIdKeyDictionary()
-_anonymous_peers: dict[int, SyncGroup] = {}
+_by_weight = WeakIdKeyDictionary()
+_without_weight: dict[int, SyncGroup] = {}
 
 
 def sync_group_of(weight: Tensor | None, group_key: int) -> SyncGroup:
     """For functions and compiled code, which see a layer's tensors and not the layer."""
     if not isinstance(weight, torch.nn.Parameter):
-        if group_key not in _anonymous_peers:
-            _anonymous_peers[group_key] = SyncGroup(groups.from_key(group_key))
-        return _anonymous_peers[group_key]
-    if weight not in _peers_by_weight:
+        if group_key not in _without_weight:
+            _without_weight[group_key] = SyncGroup(groups.from_key(group_key))
+        return _without_weight[group_key]
+    if weight not in _by_weight:
         for _, layer in running_layers():
-            own, sync_group = layer._parameters.get('weight'), getattr(layer, 'sync_group', None)
-            if own is not None and isinstance(sync_group, SyncGroup):
-                _peers_by_weight[own] = sync_group
-    sync_group = _peers_by_weight.get(weight)
+            sync_group = getattr(layer, 'sync_group', None)
+            if isinstance(sync_group, SyncGroup):
+                for own in layer.parameters(recurse=False):
+                    _by_weight[own] = sync_group
+    sync_group = _by_weight.get(weight)
     if sync_group is None or sync_group.group_key != group_key:
-        sync_group = _peers_by_weight[weight] = SyncGroup(groups.from_key(group_key))
+        sync_group = _by_weight[weight] = SyncGroup(groups.from_key(group_key))
     return sync_group
 
 
+def _wait_for_gpu(device: torch.device | None) -> None:
+    """torch may split a new communicator off the default one, which NCCL allows only when idle."""
+    if device is not None and device.type == 'cuda':
+        with host_reads_allowed(device):
+            torch.cuda.synchronize(device)
+
+
 class GroupExchange:
-    """Our state for one process group."""
+    """What the layers of one process group share."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        self.ranks = group.size()
-        backend: Any = group._get_backend(group._device_types[0])
-        self.timeout: timedelta = backend.options._timeout
+        self.ranks, self.timeout = group.size(), timeout_of(group)
         if group is dist.group.WORLD:
             # On DDP's group, find_unused_parameters=True interleaves its collectives with ours.
-            group = dist.new_group(timeout=self.timeout)
+            _wait_for_gpu(getattr(group, 'bound_device_id', None))
+            try:
+                group = dist.new_group(timeout=self.timeout)
+            except RuntimeError as error:
+                raise missing_rank_error('the first layer', str(error)) from error
         self._group = weakref.ref(group)  # So that destroy_process_group() really ends it.
-        self.links: weakref.WeakKeyDictionary[SyncGroup, LayerExchange] = (
+        self.layers: weakref.WeakKeyDictionary[SyncGroup, LayerExchange] = (
             weakref.WeakKeyDictionary()
         )
         self.serials: deque[int] = deque(maxlen=1024)
         self.layers_seen = 0
-        self.routes: dict[torch.device, Route] = {}
+        self.transports: dict[torch.device, Transport] = {}
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -119,91 +132,108 @@ class GroupExchange:
             raise RuntimeError('The process group was destroyed. Run backward before that.')
         return group
 
-    def open_route(self, device: torch.device) -> Route:
-        check_order = switch('MMSYNCNORM_CHECK_ORDER', True)
-        route: Route | None = None
+    def transport(self, device: torch.device, label: Label) -> Transport:
+        if device not in self.transports:
+            group = self.group
+            try:
+                self.transports[device] = self._agree_on_transport(group, device)
+            except RuntimeError as error:
+                raise missing_rank_error(label.description, str(error)) from error
+        return self.transports[device]
+
+    def _agree_on_transport(self, group: dist.ProcessGroup, device: torch.device) -> Transport:
+        check_order = settings.checks_order()
+        transport: Transport | None = None
         if device.type == 'cpu':
-            terms = self.timeout, switch('MMSYNCNORM_SHARED_MEMORY', True), check_order
-            route, check_order = shared_memory.agree_on_route(self.group, *terms)
+            terms = self.timeout, settings.wants_shared_memory(), check_order
+            transport, check_order = shared_memory.agree_on_transport(group, *terms)
         elif device.type == 'cuda':
-            # Off until it has run between two cards.
-            terms = self.timeout, switch('MMSYNCNORM_PEER_MEMORY', False), check_order
+            _wait_for_gpu(device)  # Without a bound device, the first collective does the split.
+            terms = self.timeout, settings.wants_peer_memory(), check_order
             with torch.cuda.device(device), host_reads_allowed(device):
-                route, check_order = peer_memory.agree_on_route(device, self.group, *terms)
-        return route or AllReduceRoute(self.ranks, check_order, deferred=device.type != 'cpu')
+                transport, check_order = peer_memory.agree_on_transport(device, group, *terms)
+        if transport is not None:
+            return transport
+        if not check_order:
+            return UncheckedAllReduce(device)
+        return (DeferredAllReduce if device.type == 'cuda' else CheckedAllReduce)(device)
 
-    def sum(self, message: Tensor, label: Label) -> Tensor:
-        route = self.routes.get(message.device)
-        if route is None:
-            route = self.routes[message.device] = self.open_route(message.device)
-        try:
-            return route.sum(self.group, message, label)
-        except Mismatch:
-            raise self._explain(label) from None
-
-    def _explain(self, label: Label) -> RuntimeError:
+    def explain_mismatch(self, label: Label) -> RuntimeError:
         # What the ranks remember of their first steps now differs, so they start afresh.
-        for sync_group in self.links:
+        for sync_group in self.layers:
             sync_group.last = None
-        self.links.clear()
+        self.layers.clear()
         self.serials.clear()
         self.layers_seen = 0
-        descriptions = groups.gather(self.group, label)
-        first_at = {label: rank for rank, label in reversed(list(enumerate(descriptions)))}
-        places = sorted((rank, label.description) for label, rank in first_at.items())
-        return order_error('; '.join(f'rank {rank} is at {place}' for rank, place in places))
+        places = groups.gather(self.group, (label.tag, label.description))
+        return order_error(
+            '; '.join(f'rank {places.index(at)} is at {at[1]}' for at in dict.fromkeys(places))
+        )
 
 
-_connections: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupExchange] = (
-    weakref.WeakKeyDictionary()
-)
+_by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupExchange] = weakref.WeakKeyDictionary()
 
 
 def group_exchange(group: groups.Group) -> GroupExchange | None:
     if not is_distributed():
         return None
     live = groups.live(group)
-    connection = _connections.get(live)
-    if connection is None:
-        if live.size() == 1:
-            return None
-        connection = _connections[live] = GroupExchange(live)
-    return connection
+    if live not in _by_group and live.size() > 1:
+        _by_group[live] = GroupExchange(live)
+    return _by_group.get(live)
 
 
 class LayerExchange:
-    """One layer's messages on one connection.
+    """One layer's exchanges in one process group.
 
     Ranks tell layers apart by their path in the model, by the order of their first use, and by
     the order in which the layers used so far were built. Layers that a rank builds and never
     synchronises change none of these.
     """
 
-    def __init__(self, connection: GroupExchange, path: str, serial: int) -> None:
-        self.connection = connection
-        older = sum(other < serial for other in connection.serials)
-        connection.serials.append(serial)
-        connection.layers_seen += 1
-        self.identity = f'{path} {connection.layers_seen} {older}'
+    def __init__(self, shared: GroupExchange, path: str, serial: int) -> None:
+        self.shared = shared
+        older = sum(other < serial for other in shared.serials)
+        shared.serials.append(serial)
+        shared.layers_seen += 1
+        self.identity = f'{path} {shared.layers_seen} {older}'
         self.name = repr(path) if path else f'sync layer {older + 1} in order of construction'
-        self.labels: dict[tuple[int, str], Label] = {}
+        self.known: dict[tuple[int, torch.device, str], tuple[Transport, Label]] = {}
 
     def envelope(self, size: int, device: torch.device, phase: str) -> Envelope:
         """Return where a reduction is to write its ``size`` numbers, for ``send``."""
-        return Envelope(torch.empty(size, dtype=torch.float64, device=device))
+        transport, label = self.known.get((size, device, phase)) or self._learn(size, device, phase)
+        return transport.envelope(label)
 
     def send(self, envelope: Envelope, size: int, phase: str) -> Tensor:
-        """Return the sum over ranks of what was written, perhaps followed by padding."""
-        return self.sum(envelope.buffer, phase)
+        """Return the sum over ranks, perhaps followed by padding. Later exchanges overwrite it."""
+        buffer = envelope[0]
+        transport, label = self.known[size, buffer.device, phase]
+        try:
+            transport.send(self.shared.group, buffer, label)
+        except Mismatch:
+            raise self.shared.explain_mismatch(label) from None
+        return buffer
 
-    def sum(self, message: Tensor, phase: str) -> Tensor:
-        """Return the sum of a float64 vector, perhaps followed by padding. May overwrite it."""
-        key = message.numel(), phase
-        label = self.labels.get(key)
-        if label is None:
-            tag = zlib.crc32(f'{self.identity} {key}'.encode()) % 2**20
-            label = self.labels[key] = Label(tag, f'{self.name} ({phase}, {key[0]} numbers)')
-        return self.connection.sum(message, label)
+    def sum(self, sums: Tensor, phase: str) -> Tensor:
+        """Return the sum over ranks of a float64 vector, as a new tensor."""
+        size = sums.numel()
+        buffer, tag, tag_at = envelope = self.envelope(size, sums.device, phase)
+        buffer[:size].copy_(sums.detach())
+        if tag_at:  # An assignment would copy from the host, which no graph can capture.
+            buffer[tag_at].fill_(tag)
+            buffer[tag_at + 1].fill_(tag**2)
+        return self.send(envelope, size, phase)[:size].clone()
+
+    def _learn(self, size: int, device: torch.device, phase: str) -> tuple[Transport, Label]:
+        tag, ranks = (
+            zlib.crc32(f'{self.identity} {size} {phase}'.encode()) % 2**20,
+            self.shared.ranks,
+        )
+        description = f'{self.name} ({phase}, {size} numbers)'
+        label = Label(size, tag, [ranks * tag, ranks * tag**2], description)
+        self.known[size, device, phase] = self.shared.transport(device, label), label
+        return self.known[size, device, phase]
 
 
 class DifferentiableSum(torch.autograd.Function):
@@ -211,11 +241,10 @@ class DifferentiableSum(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, message: Tensor, link: LayerExchange, phase: str, anchor: Tensor | None
+        ctx: Any, sums: Tensor, exchange: LayerExchange, phase: str, anchor: Tensor | None
     ) -> Tensor:
-        ctx.arguments = link, f'backward of {phase}', anchor
-        total = link.sum(message.clone(memory_format=torch.contiguous_format), phase)
-        return total[: message.numel()].clone()
+        ctx.arguments = exchange, f'backward of {phase}', anchor
+        return exchange.sum(sums, phase)
 
     @staticmethod
     @never_compiled

@@ -1,4 +1,4 @@
-"""The route for CPU ranks on one machine.
+"""The transport for CPU ranks on one machine.
 
 The memory is an anonymous file, which the other ranks open through ``/proc``. It has no name in
 any file system, so nothing is left behind however the ranks end.
@@ -13,17 +13,18 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import IO
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from ..log import warn_once
-from .all_reduce import Label, Mismatch
 from .groups import gather
+from .transport import Label, Mismatch, Transport, missing_rank_error
 
 _MISMATCH, _DIED = 1, 2  # Of csrc/shared_sum.h.
 
 
-class SharedMemoryRoute:
+class SharedMemory(Transport):
     name = 'shared memory'
 
     def __init__(
@@ -31,6 +32,7 @@ class SharedMemoryRoute:
     ) -> None:
         from ..ops import _C
 
+        super().__init__(torch.device('cpu'))
         self.file, self.check_order, self._sum = file, check_order, _C.shared_sum
         self.memory = mmap.mmap(file.fileno(), _C.shared_memory_size(group.size()))
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, group.rank())
@@ -39,23 +41,20 @@ class SharedMemoryRoute:
         self.group = address, group.rank(), group.size(), file.fileno(), self.seconds
         self.failure: str | None = None
 
-    def sum(self, group: dist.ProcessGroup, message: Tensor, label: Label) -> Tensor:
+    def send(self, group: dist.ProcessGroup, buffer: Tensor, label: Label) -> None:
         if self.failure is None:
             # Stands if the wait is interrupted, after which this rank is out of step for good.
             self.failure = 'an earlier exchange was interrupted'
             tag = label.tag if self.check_order else 0
-            status, rank = self._sum(self.group, tag, message.data_ptr(), message.numel())
+            status, rank = self._sum(self.group, tag, buffer.data_ptr(), label.size)
             self.failure = None
             if status == _MISMATCH:
                 raise Mismatch
             if not status:
-                return message
+                return
             what = 'has ended' if status == _DIED else f'did not come in {self.seconds:.0f} s'
             self.failure = f'rank {rank} of the group {what}'
-        raise RuntimeError(
-            f'Cannot synchronise {label.description}: {self.failure}. Look in the log of each '
-            'rank, and run every synchronised layer on every rank.'
-        )
+        raise missing_rank_error(label.description, self.failure)
 
 
 def _create(ranks: int) -> tuple[IO[bytes], str]:
@@ -78,11 +77,11 @@ def _attach(path: str, name: str) -> IO[bytes]:
     return open(path, 'r+b')
 
 
-def agree_on_route(
+def agree_on_transport(
     group: dist.ProcessGroup, timeout: timedelta, is_wanted: bool, check_order: bool
-) -> tuple[SharedMemoryRoute | None, bool]:
-    """Return the route if every rank can take it, and whether all want the order checked."""
-    file, address, route = None, None, None
+) -> tuple[SharedMemory | None, bool]:
+    """Return the transport if every rank can take it, and whether all want the order checked."""
+    file, address, transport = None, None, None
     unavailable = OSError, ImportError, AttributeError  # memfd_create is Linux's.
     if is_wanted and group.rank() == 0:
         with suppress(*unavailable):
@@ -93,8 +92,8 @@ def agree_on_route(
         return None, all(checks)
     if addresses[0] is not None:
         with suppress(*unavailable):
-            route = SharedMemoryRoute(file or _attach(*addresses[0]), group, timeout, all(checks))
-    if not all(gather(group, route is not None)):
+            transport = SharedMemory(file or _attach(*addresses[0]), group, timeout, all(checks))
+    if not all(gather(group, transport is not None)):
         warn_once('These CPU ranks cannot share memory, so they use the slower all-reduce.')
-        route = None
-    return route, all(checks)
+        transport = None
+    return transport, all(checks)

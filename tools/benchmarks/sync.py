@@ -1,13 +1,15 @@
 """Synchronised layers, two samples a rank: on two real ranks, and on a GPU in a group of one.
 
 A group of one makes every call and has no traffic. It shows what one card cannot show with two
-ranks, which there take turns in slices of milliseconds.
+ranks, which there take turns in slices of milliseconds. torch's no-op process group leaves out
+the back end as well, and shows our own share of the host's time.
 """
 
 import os
 import pickle
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -15,9 +17,11 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mmsyncnorm
 from mmsyncnorm.exchange import groups, ranks
+from mmsyncnorm.exchange.deferred_check import DeferredAllReduce
 from mmsyncnorm.functional import AllReduce
 
 from .layers import TorchSyncBatchNorm, draw, row_for
@@ -41,16 +45,16 @@ class AutogradSyncBatchNorm(nn.BatchNorm2d):
 
 
 @cache
-def connection_on(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.GroupExchange:
+def exchange_in(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.GroupExchange:
     return ranks.GroupExchange(groups.live(group))
 
 
-def on_route(
+def with_own_exchange(
     model: nn.Module, x: Tensor, peer_memory: bool = False, group: dist.ProcessGroup | None = None
 ) -> nn.Module:
-    """Give the layers a connection of their own, which a group of one would not get."""
+    """Give the layers an exchange of their own, which a group of one would not get."""
     with (
-        mock.patch.object(ranks, 'group_exchange', return_value=connection_on(peer_memory, group)),
+        mock.patch.object(ranks, 'group_exchange', return_value=exchange_in(peer_memory, group)),
         mock.patch.dict(os.environ, MMSYNCNORM_PEER_MEMORY=str(int(peer_memory))),
     ):
         model(x)
@@ -69,9 +73,9 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     ours = partial(mmsyncnorm.NaiveSyncBatchNorm2d, channels, activation='relu')
     if settings.on_gpu:
         models = {
-            'ours': on_route(build(ours), x),
+            'ours': with_own_exchange(build(ours), x),
             'SyncBatchNorm': build(partial(TorchSyncBatchNorm, channels), nn.ReLU),
-            'ours, peer memory': on_route(build(ours), x, peer_memory=True),
+            'ours, peer memory': with_own_exchange(build(ours), x, peer_memory=True),
         }
     else:
         peer = partial(AutogradSyncBatchNorm, channels)
@@ -80,7 +84,9 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
     check_agreement(steps, torch.float32)
     steps['ours, local'] = training_step(build(partial(ours, process_group=local)), [(x, dy)])
     if size > 1:
-        steps['ours, no waiting'] = training_step(on_route(build(ours), x, group=local), [(x, dy)])
+        steps['ours, no waiting'] = training_step(
+            with_own_exchange(build(ours), x, group=local), [(x, dy)]
+        )
     what = f'a chain of {length}' if length > 1 else 'one layer'
     row = row_for(f'{what} {"on two ranks" if size > 1 else "in a group of one"}', *variant)
     row.wall_us = wall_us(steps, settings, MANY_ROUNDS)
@@ -118,6 +124,27 @@ def sync(settings: Settings) -> Iterator[Case]:
     yield case
 
 
+def without_back_end(settings: Settings) -> list[Row]:
+    """The GPUs' all-reduce with its deferred check, on tensors that take next to no time."""
+    variant = (2, 16, 8, 8), torch.float32, 'channels-first'
+    x, dy = draw(*variant, settings).requires_grad_(), draw(*variant, settings)
+    norm = partial(mmsyncnorm.NaiveSyncBatchNorm2d, 16, activation='relu', device=x.device)
+    ours, local = (nn.Sequential(*(norm() for _ in range(10))) for _ in range(2))
+    with ExitStack() as stack:
+        if not dist.is_initialized():
+            dist.init_process_group('fake', store=FakeStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        group = dist.new_group(backend='fake')
+        exchange_in(False, group).transports[x.device] = DeferredAllReduce(x.device)
+        models = {'ours': with_own_exchange(ours, x, group=group), 'ours, local': local}
+        steps = {name: training_step(model, [(x, dy)]) for name, model in models.items()}
+        check_agreement(steps, torch.float32)
+        row = row_for('a chain of 10 in a no-op group', *variant)
+        row.wall_us = wall_us(steps, settings, MANY_ROUNDS)
+    return [row]
+
+
 def alone(settings: Settings) -> Iterator[Case]:
+    yield partial(without_back_end, settings)
     if settings.on_gpu:
         yield partial(chains, settings)

@@ -1,4 +1,4 @@
-"""Counts the messages of a ResNet-50 step, for the estimate of many GPUs."""
+"""Counts the exchanges of a ResNet-50 step, for the estimate of many GPUs."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -7,8 +7,10 @@ from unittest import mock
 import torch
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
-from mmsyncnorm.exchange.all_reduce import CAPACITY
+from mmsyncnorm.exchange.all_reduce import CheckedAllReduce
 from mmsyncnorm.exchange.ranks import SyncGroup
+from mmsyncnorm.exchange.transport import Label
+from mmsyncnorm.ops.options import Envelope
 
 from .measure import Case, Row, Settings
 from .resnet import resnet
@@ -16,17 +18,22 @@ from .resnet import resnet
 
 def traffic(settings: Settings) -> Iterator[Case]:
     def case() -> list[Row]:
-        sizes = []
+        sizes: list[tuple[int, int]] = []
+        transport = CheckedAllReduce(settings.device)
 
-        def record(message: torch.Tensor, phase: str) -> torch.Tensor:
-            sizes.append(message.numel())
-            return message
+        def envelope(size: int, device: torch.device, phase: str) -> Envelope:
+            return transport.envelope(Label(size, 0, [], phase))
 
+        def send(envelope: Envelope, size: int, phase: str) -> torch.Tensor:
+            sizes.append((size, envelope.buffer.numel()))
+            return envelope.buffer
+
+        recorder = SimpleNamespace(envelope=envelope, send=send)
         model = resnet(50, norm=NaiveSyncBatchNorm2d).to(settings.device)
-        with mock.patch.object(SyncGroup, 'exchange', return_value=SimpleNamespace(sum=record)):
+        with mock.patch.object(SyncGroup, 'exchange', return_value=recorder):
             model(torch.randn(2, 3, 64, 64, device=settings.device)).sum().backward()
-        padded = sum(CAPACITY + 2 if size <= CAPACITY else size for size in sizes)
-        messages = {'count': len(sizes), 'payload': 8 * sum(sizes), 'padded': 8 * padded}
+        payload, padded = (8 * sum(column) for column in zip(*sizes))
+        messages = {'count': len(sizes), 'payload': payload, 'padded': padded}
         return [Row('ResNet-50 on many GPUs', '', '', messages=messages)]
 
     yield case

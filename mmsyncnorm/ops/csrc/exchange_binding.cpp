@@ -16,12 +16,12 @@ PyObject* sum_in_shared_memory(Arguments& arguments) {
   const shared_sum::Group group{fields.address(true), int(fields.integer()), int(fields.integer()),
                                 int(fields.integer()), fields.real()};
   const Index tag = arguments.integer();
-  double* message = arguments.address<double>(true);
+  double* sums = arguments.address<double>(true);
   const Index size = arguments.integer();
   shared_sum::Outcome outcome;
   {
     ReleasedGil released;
-    outcome = shared_sum::sum(group, tag, message, size, [&] { released.check_signals(); });
+    outcome = shared_sum::sum(group, tag, sums, size, [&] { released.check_signals(); });
   }
   return Py_BuildValue("ii", outcome.status, outcome.rank);
 }
@@ -60,11 +60,11 @@ PyObject* sum_in_peer_memory(Arguments& arguments) {
   const cuda::PeerGroup& group = unwrap<Peers>(arguments.object()).group;
   const auto stream = reinterpret_cast<cuda::Handle>(arguments.integer());
   const Index tag = arguments.integer();
-  double* message = arguments.address<double>();
+  double* sums = arguments.address<double>();
   const Index size = arguments.integer();
   {
     const ReleasedGil released;
-    group.sum(tag, message, size, stream);
+    group.sum(tag, sums, size, stream);
   }
   Py_RETURN_NONE;
 }

@@ -13,7 +13,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-constexpr Index kSlotSize = 16384;  // A longer message takes several rounds.
+constexpr Index kSlotSize = 16384;  // Longer sums take several rounds.
 
 // A rank writes to its two slots in turn. To reuse one it must have finished the round between,
 // which every rank has then entered, and so has finished reading.
@@ -59,11 +59,11 @@ Status wait_for(const Group& group, int rank, Index round, Clock::time_point sta
 
 Index memory_size(int ranks) { return Index(sizeof(Slot)) * 2 * ranks; }
 
-Outcome sum(const Group& group, Index tag, double* message, Index size,
+Outcome sum(const Group& group, Index tag, double* sums, Index size,
             const std::function<void()>& while_waiting) {
   Index round = greater(slot(group, group.rank, 0).round, slot(group, group.rank, 1).round);
   for (Index done = 0; done < size; done += kSlotSize) {
-    double* part = message + done;
+    double* part = sums + done;
     const Index length = lesser(kSlotSize, size - done);
     Slot& own = slot(group, group.rank, ++round);
     own.tag = tag, own.size = size;

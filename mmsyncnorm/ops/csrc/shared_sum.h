@@ -1,4 +1,4 @@
-// Sums a message over the processes of one machine, through memory that they share.
+// Adds sums over the processes of one machine, through memory that they share.
 #pragma once
 #include <functional>
 
@@ -25,7 +25,7 @@ Index memory_size(int ranks);
 
 // Adds in the order of the ranks, so that all get the same bits. Every rank sees a mismatch of tag
 // or size. `while_waiting` runs now and then in a long wait, and may throw.
-Outcome sum(const Group& group, Index tag, double* message, Index size,
+Outcome sum(const Group& group, Index tag, double* sums, Index size,
             const std::function<void()>& while_waiting);
 
 }  // namespace mmsyncnorm::shared_sum

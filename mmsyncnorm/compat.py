@@ -152,6 +152,22 @@ def is_under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+@constant_when_compiling
+def multiplies_coarsely(device_type: str) -> bool:
+    """Whether the user lets float32 matrix products round their inputs to TF32 or bfloat16."""
+    if not hasattr(torch.backends.mkldnn, 'matmul'):  # Before torch 2.9.
+        return torch.get_float32_matmul_precision() != 'highest' or (
+            device_type == 'cuda' and torch.backends.cuda.matmul.allow_tf32
+        )
+    backend = torch.backends.cuda if device_type == 'cuda' else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ('none', 'ieee')
+
+
+def has_plain_memory(gradient: Tensor) -> bool:
+    """False for a batched gradient, and for autograd's zeros that take no memory."""
+    return torch._C._has_storage(gradient) and not gradient._is_zerotensor()
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """``function.apply`` without its work for torch.func, which never gets this far."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..compat import has_plain_memory
 from ..exchange.ranks import DifferentiableSum, LayerExchange
 from ..exchange.replicas import add_on_each_device
 from ..log import warn_once
@@ -29,7 +30,7 @@ class Shard(NamedTuple):
 
 
 def is_needed(dy: Tensor) -> bool:
-    return torch.is_grad_enabled() or not torch._C._has_storage(dy) or dy._is_zerotensor()
+    return torch.is_grad_enabled() or not has_plain_memory(dy)
 
 
 def gradients(

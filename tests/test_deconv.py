@@ -277,6 +277,7 @@ def test_mmcv_builds_both():
     [
         ({'eps': 0}, 'eps must be positive'),
         ({'n_iter': 0}, 'n_iter must be a whole number'),
+        ({'n_iter': 21}, 'Set n_iter to 20 or fewer'),
         ({'block': 0}, 'block must be a whole number'),
         ({'momentum': 2}, 'between 0 and 1'),
         ({'norm_type': 'l2'}, "Unknown norm_type 'l2'. Use"),
@@ -316,19 +317,41 @@ def test_impossible_geometry_is_named_and_moves_nothing(name, value, training):
 @pytest.mark.parametrize('value', [2, (2,), [2, 2]])
 def test_geometry_in_each_form_that_conv2d_takes(name, value):
     """Also set on a built layer, as code that dilates a backbone does."""
-    usual = SyncNDConv2d(8, 6, 3, **{name: (2, 2)})
+    plain = SyncNDConv2d(8, 6, 3, **{name: (2, 2)})
     built, changed = SyncNDConv2d(8, 6, 3, **{name: value}), SyncNDConv2d(8, 6, 3)
     setattr(changed, name, value)
-    before, (x, dy) = snapshot(usual), batch(usual, 4, side=15)
-    expected = step(usual, x, dy)
+    before, (x, dy) = snapshot(plain), batch(plain, 4, side=15)
+    expected = step(plain, x, dy)
     for layer in built, changed:
         layer.load_state_dict(before)
         torch.testing.assert_close(step(layer, x, dy), expected, rtol=0, atol=0)
 
 
-def test_many_steps_warn():
-    with pytest.warns(UserWarning, match='20 or fewer'):
-        SyncND(4, n_iter=21)
+def test_too_many_steps_in_a_stored_layer_stop_only_training():
+    layer, x = SyncND(4), torch.randn(9, 4)
+    layer.n_iter = 21
+    layer, before = pickle.loads(pickle.dumps(layer)), snapshot(layer)
+    with pytest.raises(ValueError, match='Set n_iter to 20 or fewer'):
+        layer(x)
+    assert_unchanged(layer, before)
+    assert torch.equal(layer.eval()(x), x)
+
+
+@pytest.mark.parametrize('name', LAYERS)
+def test_skip_init_and_type(name):
+    make, built = LAYERS[name], LAYERS[name](dtype=torch.float64)
+    assert {tensor.dtype for tensor in built.state_dict().values()} == {torch.float64}
+    assert all(tensor.is_meta for tensor in make(device='meta').state_dict().values())
+    skipped = nn.utils.skip_init(make.func, *make.args, **make.keywords)
+    for buffer in skipped.buffers():
+        buffer.fill_(torch.nan)
+    skipped.reset_parameters()
+    torch.testing.assert_close(list(skipped.buffers()), list(make().buffers()))
+    skipped.load_state_dict(built.state_dict())
+    x, dy = batch(built, 3)
+    expected = wide_step(built, x, dy)
+    for layer in skipped, built.type(torch.float32):
+        assert_matches(step(layer, x, dy), expected, 2e-5)
 
 
 @pytest.mark.parametrize('name', LAYERS)

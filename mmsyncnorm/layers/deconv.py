@@ -13,8 +13,9 @@ from ..exchange.groups import Group
 from ..ops.passes import memory_format_of
 from ..whitening import working_type
 from ..whitening.custom_operators import is_first_pass
+from ..whitening.newton_schulz import MOST_STEPS_IN_FLOAT32
 from ..whitening.sampling import Sampling
-from .whitening import Whitening, is_in_a_graph, positive_int, without_autocast
+from .whitening import Device, Whitening, is_in_a_graph, positive_int, without_autocast
 
 Pair = int | tuple[int, int]
 
@@ -56,11 +57,12 @@ def _with_weights(convolution: nn.Module, weight: Tensor, bias: Tensor) -> nn.Mo
 class SyncNDConv2d(Whitening, nn.Conv2d):
     """A convolution whose weight acts on whitened patches. It is for training from scratch.
 
-    The first eight arguments are those of ``nn.Conv2d``.
+    The first eight arguments, ``device`` and ``dtype`` are those of ``nn.Conv2d``.
 
     Args:
         eps: Added to the covariance's diagonal.
-        n_iter: Newton-Schulz steps. More whiten more completely.
+        n_iter: Newton-Schulz steps, at most 20. More whiten more completely, but above 5 the
+            layer trains in float64.
         momentum: The weight of the new statistics in the buffers.
         block: How many channels are whitened together. With groups, each group is.
         sampling_stride: The statistics use every so-many-th window on each axis.
@@ -88,6 +90,8 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         freeze_iter: int = 100,
         norm_type: str = 'none',
         process_group: Group = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if isinstance(padding, str):
             raise ValueError(
@@ -99,14 +103,16 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
                 f"Unknown norm_type {norm_type!r}. Use 'none', 'l1norm' or 'layernorm'."
             )
         geometry = kernel_size, stride, padding, dilation
-        super().__init__(in_channels, out_channels, *geometry, groups, bias)
+        super().__init__(
+            in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype
+        )
         if positive_int('block', block) > in_channels or groups > 1:
             self.block = in_channels // groups
         else:
             self.block = math.gcd(block, in_channels)
         size = self.block * math.prod(self.kernel_size)
         shape = (size, size) if groups == 1 else (groups, size, size)
-        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group)
+        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group, device, dtype)
         self.freeze, self.freeze_iter = freeze, positive_int('freeze_iter', freeze_iter)
         # Not a buffer: it is not saved, and stays on the host.
         self.counter = torch.zeros((), dtype=torch.int64, device='cpu')
@@ -170,10 +176,14 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         sampling = self._sampling(input)
         self._check(input, self.in_channels)
         with without_autocast(input):
-            x = scale_samples(input, self.norm_type, self.eps)
+            wide = self._widened(input)
+            x = scale_samples(wide, self.norm_type, self.eps)
             weight, bias = self._fold(weight, bias, *self._statistics(x, sampling))
-        operands = [tensor.to(input.dtype) for tensor in (x, weight, bias)]
-        return F.conv2d(*operands, self.stride, self.padding, self.dilation, self.groups)  # type: ignore[call-overload]
+            arguments: list = [tensor.to(wide.dtype) for tensor in (x, weight, bias)]
+            arguments += self.stride, self.padding, self.dilation, self.groups
+            if self.n_iter > MOST_STEPS_IN_FLOAT32:
+                return F.conv2d(*arguments).to(input.dtype)
+        return F.conv2d(*arguments)
 
     @torch.no_grad()
     def fold(self) -> nn.Module:
@@ -210,13 +220,15 @@ class SyncND(Whitening, nn.GroupNorm):
         sampling_stride: int = 1,
         affine: bool = True,
         process_group: Group = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         most = min(positive_int('block', block), positive_int('num_features', num_features))
         size = next(size for size in range(most, 0, -1) if num_features % size == 0)
-        super().__init__(num_features // size, num_features, eps, affine)
+        super().__init__(num_features // size, num_features, eps, affine, device, dtype)
         self.num_features, self.block = num_features, size
         shape = self.num_groups, size, size
-        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group)
+        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group, device, dtype)
 
     def _scaled(self, matrix: Tensor) -> Tensor:
         return matrix if self.weight is None else matrix * self.weight.view(-1, self.block, 1)
@@ -224,26 +236,27 @@ class SyncND(Whitening, nn.GroupNorm):
     @entry_point
     def forward(self, input: Tensor) -> Tensor:
         self._check(input, self.num_features)
-        axes, blocks = input.dim() - 2, (self.num_groups, self.block)
-        per_channel = (-1, *[1] * axes)
         with without_autocast(input):
-            if self.training:
-                ones, step = (1,) * axes, (self.sampling_stride,) * axes
-                mean, matrix = self._measure(
-                    input, Sampling(*blocks, ones, ones, (0,) * axes, step)
-                )
-            else:
-                mean, matrix = self._running(working_type(input))
-            centred = (input - mean.view(per_channel)).to(input.dtype)
-            matrix = self._scaled(matrix).to(input.dtype)
-            # Under a default device, torch.compile cannot trace unflatten as a method.
-            if axes > 0 and memory_format_of(input) == torch.contiguous_format:
-                y = (matrix @ torch.unflatten(centred.flatten(2), 1, blocks)).view(input.shape)
-            else:
-                rows = torch.unflatten(centred.movedim(1, -1), -1, blocks)
-                y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2)
-                y = y.contiguous().movedim(-1, 1)  # vmap refuses channels-last by name.
-            return y if self.bias is None else y + self.bias.to(input.dtype).view(per_channel)
+            return self._whiten(self._widened(input)).to(input.dtype)
+
+    def _whiten(self, x: Tensor) -> Tensor:
+        axes, blocks = x.dim() - 2, (self.num_groups, self.block)
+        per_channel = (-1, *[1] * axes)
+        if self.training:
+            ones, step = (1,) * axes, (self.sampling_stride,) * axes
+            mean, matrix = self._measure(x, Sampling(*blocks, ones, ones, (0,) * axes, step))
+        else:
+            mean, matrix = self._running(working_type(x))
+        centred = (x - mean.view(per_channel)).to(x.dtype)
+        matrix = self._scaled(matrix).to(x.dtype)
+        # Under a default device, torch.compile cannot trace unflatten as a method.
+        if axes > 0 and memory_format_of(x) == torch.contiguous_format:
+            y = (matrix @ torch.unflatten(centred.flatten(2), 1, blocks)).view(x.shape)
+        else:
+            rows = torch.unflatten(centred.movedim(1, -1), -1, blocks)
+            y = torch.einsum('...pj,pij->...pi', rows, matrix).flatten(-2)
+            y = y.contiguous().movedim(-1, 1)  # vmap refuses channels-last by name.
+        return y if self.bias is None else y + self.bias.to(x.dtype).view(per_channel)
 
     @torch.no_grad()
     def fold(self, spatial_dims: int = 2) -> nn.Module:

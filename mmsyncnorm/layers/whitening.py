@@ -1,6 +1,5 @@
 """What the two whitening layers share: their buffers, and how the statistics are pooled."""
 
-import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -13,13 +12,16 @@ from ..core.checks import check_channels, check_device, check_input, number
 from ..exchange.groups import Group
 from ..exchange.ranks import DifferentiableSum, is_distributed
 from ..exchange.replicas import Replicated, add_on_each_device
+from ..log import warn_once
 from ..ops.passes import check_size
 from ..whitening import custom_operators, statistics, working_type
 from ..whitening.functions import Moments, Whiten
+from ..whitening.newton_schulz import MOST_STEPS, MOST_STEPS_IN_FLOAT32
 from ..whitening.sampling import Sampling
 from ..whitening.statistics import Settings
 from .base import Synchronised
 
+Device = torch.device | str | int | None
 MOST_BLOCK_SIZE = 8192  # A covariance takes its square in memory, and its cube in time.
 
 
@@ -27,6 +29,15 @@ def positive_int(name: str, value: int) -> int:
     if not isinstance(value, int) or value < 1:
         raise ValueError(f'{name} must be a whole number of at least 1, got {value!r}.')
     return value
+
+
+def check_n_iter(n_iter: int) -> int:
+    if positive_int('n_iter', n_iter) > MOST_STEPS:
+        raise ValueError(
+            f'n_iter={n_iter} magnifies rounding so much that the gradients can be wrong. Set '
+            f'n_iter to {MOST_STEPS} or fewer.'
+        )
+    return n_iter
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager:
@@ -50,13 +61,18 @@ class Whitening(Synchronised, Replicated):
         momentum: float,
         sampling_stride: int,
         process_group: Group,
+        device: Device,
+        dtype: torch.dtype | None,
     ) -> None:
         if number('eps', eps) <= 0:
             raise ValueError(f'eps must be positive, got {eps}.')
         if not 0 <= number('momentum', momentum) <= 1:
             raise ValueError(f'momentum must be between 0 and 1, got {momentum}.')
-        if positive_int('n_iter', n_iter) > 20:
-            warnings.warn(f'n_iter={n_iter} can diverge to NaN. Use 20 or fewer.', stacklevel=3)
+        if check_n_iter(n_iter) > MOST_STEPS_IN_FLOAT32:
+            warn_once(
+                f'A whitening layer with n_iter above {MOST_STEPS_IN_FLOAT32} trains in float64, '
+                'which is slower.'
+            )
         size = matrix_shape[-1]
         if size > MOST_BLOCK_SIZE:
             raise ValueError(
@@ -66,14 +82,36 @@ class Whitening(Synchronised, Replicated):
         self.eps, self.n_iter, self.momentum = eps, n_iter, momentum
         self.sampling_stride = positive_int('sampling_stride', sampling_stride)
         self.process_group = process_group
-        self.register_buffer('running_mean', torch.zeros(matrix_shape[:-1]).flatten())
-        self.register_buffer('running_cov_isqrt', torch.eye(size).expand(matrix_shape).clone())
+        matrix = torch.empty(matrix_shape, device=device, dtype=dtype)
+        self.register_buffer('running_mean', matrix.new_empty(matrix.numel() // max(size, 1)))
+        self.register_buffer('running_cov_isqrt', matrix)
+        self.reset_running_stats()
+
+    def reset_running_stats(self) -> None:
+        self.running_mean.zero_()
+        self.running_cov_isqrt.zero_().diagonal(dim1=-2, dim2=-1).fill_(1)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()  # type: ignore[misc]
+        if hasattr(self, 'running_mean'):  # torch's constructor calls this before there is one.
+            self.reset_running_stats()
+
+    def _widened(self, x: Tensor) -> Tensor:
+        """Return the input in a type whose rounding ``n_iter`` steps do not magnify too much.
+
+        In eval, float32 is as exact as the buffers.
+        """
+        if self.n_iter <= MOST_STEPS_IN_FLOAT32:
+            return x
+        return x.to(torch.float64 if self.training else torch.promote_types(x.dtype, torch.float32))
 
     def _check(self, x: Tensor, channels: int) -> None:
         check_input(x)
         check_channels(x, channels)
         check_size(x.numel(), channels)
         check_device('the layer', self.running_mean, x)
+        if self.training:  # It may have been set since, or come from an old pickle.
+            check_n_iter(self.n_iter)
         if self.running_mean.dtype not in (torch.float32, x.dtype):
             raise TypeError(
                 f'The input is {x.dtype} and the layer is {self.running_mean.dtype}. Keep the '
@@ -127,8 +165,8 @@ class Whitening(Synchronised, Replicated):
             return Moments.apply(x, settings), sampling.count(x)
 
         def combine(offers: list[tuple[Tensor, int]], moves: bool) -> list[tuple[Tensor, Tensor]]:
-            messages = [message for message, _ in offers]
-            total, exchange = add_on_each_device(messages)[0], sync_group.exchange()
+            parts = [sums for sums, _ in offers]
+            total, exchange = add_on_each_device(parts)[0], sync_group.exchange()
             if exchange is not None:
                 total = DifferentiableSum.apply(total, exchange, 'forward', self.weight)
             elif sum(count for _, count in offers) == 1:
@@ -137,7 +175,7 @@ class Whitening(Synchronised, Replicated):
             if moves and not is_replaying():
                 real = self if self.original is None else self.original[0]
                 real._move_buffers(mean, matrix, total[-1] > 1)
-            return [(mean.to(m.device), matrix.to(m.device)) for m in messages]
+            return [(mean.to(part.device), matrix.to(part.device)) for part in parts]
 
         if self.replica_slot is None:
             return combine([offer()], True)[0]

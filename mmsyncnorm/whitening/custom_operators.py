@@ -110,7 +110,7 @@ def is_first_pass(like: Tensor) -> Tensor | bool:
 def whiten(
     x: Tensor, anchor: Tensor | None, sync_group: SyncGroup, settings: Settings
 ) -> tuple[Tensor, ...]:
-    """Return the mean, the matrix and the summed message."""
+    """Return the mean, the matrix and the total of all ranks' sums."""
     operators = torch.ops.mmsyncnorm
     operator = operators.sync_whiten if custom_operators.may_be_ordered() else operators.whiten
     sampling, *rest = settings

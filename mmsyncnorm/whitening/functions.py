@@ -22,10 +22,10 @@ def _by_autograd(function: Callable[[], tuple], argument: Tensor, gradients: tup
 class Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, settings: Settings) -> Tensor:
-        message, centre = statistics.moments(x, settings)
+        sums, centre = statistics.moments(x, settings)
         ctx.settings = settings
         ctx.save_for_backward(x, centre)
-        return message
+        return sums
 
     @staticmethod
     @never_compiled

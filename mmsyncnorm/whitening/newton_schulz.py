@@ -3,10 +3,16 @@
 From Z = I, each step is T = (3I - Y) / 2, Y <- T T Y, Z <- Z T. So Z is a polynomial of the
 symmetric Y. Its derivative is then self-adjoint: backward is the derivative in the direction of
 the symmetrised gradient, which takes fewer products than autograd's.
+
+Where Y is nearly singular, Z reaches 1.5^steps, and magnifies rounding as much: that of the
+statistics, and that of the product with the input. The two limits below follow from this.
 """
 
 import torch
 from torch import Tensor
+
+# Above the first, float32 can be more than 1e-5 off. The second leaves float64 a wide margin.
+MOST_STEPS_IN_FLOAT32, MOST_STEPS = 5, 20
 
 
 def _three_minus_half(y: Tensor) -> Tensor:
@@ -23,9 +29,9 @@ class ByProducts:
         z = t = _three_minus_half(y)
         saved = []
         for _ in range(steps - 1):
-            square = t @ t
-            saved += [y, square, z]
-            y = square @ y
+            saved += [y, z]
+            y = t @ t @ y
+            y = y.lerp(y.mT, 0.5)  # The derivative relies on symmetry, and magnifies any lack.
             t = _three_minus_half(y)
             z = z @ t
         return z, [*saved, y]
@@ -34,10 +40,11 @@ class ByProducts:
     def derivative(saved: list[Tensor], steps: int, dy: Tensor) -> Tensor:
         dz, t = dy * -0.5, _three_minus_half(saved[0])
         for step in range(steps - 1):
-            y, square, z, next_y = saved[3 * step : 3 * step + 4]
-            product = t @ dy
-            dy = (square @ dy).baddbmm_(product + product.mT, y, alpha=-0.5)
-            t = _three_minus_half(next_y)
+            y, z, next_y = saved[2 * step : 2 * step + 3]
+            # d(T Y T) is the symmetric part of T (dY T - Y dY).
+            product = y @ dy
+            half = t @ (dy * 0.75).sub_(product, alpha=0.5).sub_(product.mT, alpha=0.25)
+            dy, t = half + half.mT, _three_minus_half(next_y)
             dz = (dz @ t).baddbmm_(z, dy, alpha=-0.5)
         return dz
 

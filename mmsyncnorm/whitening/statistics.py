@@ -1,6 +1,6 @@
-"""From an input to its message, and from the summed message to the mean and the whitening matrix.
+"""From an input to its sums, and from all ranks' total to the mean and the whitening matrix.
 
-A message is float64 ``[sum x | sum x x^T | count]``. Both steps have a backward written by hand.
+The sums are float64 ``[sum x | sum x x^T | count]``. Both steps have a backward written by hand.
 """
 
 from typing import NamedTuple
@@ -16,17 +16,17 @@ class Settings(NamedTuple):
     sampling: Sampling
     eps: float
     steps: int
-    dtype: torch.dtype  # Of everything but the message.
+    dtype: torch.dtype  # Of everything but the sums.
 
 
-def _parts(message: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
+def _parts(sums: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
     populations, size = sampling[:2]
-    first, second, count = message.split([populations * size, populations * size * size, 1])
+    first, second, count = sums.split([populations * size, populations * size * size, 1])
     return first.view(populations, size, 1), second.view(populations, size, size), count
 
 
 def moments(x: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
-    """Return the message, and the local mean that the products were taken about."""
+    """Return the sums, and the local mean that the products were taken about."""
     rows = settings.sampling.gather(x, settings.dtype)
     count = rows.size(2)
     centre = rows.detach().mean(2, keepdim=True).nan_to_num()  # An empty batch has no mean.

@@ -47,6 +47,7 @@ class DeferredAllReduce(CheckedAllReduce):
         self.next_rows = itertools.cycle(range(2 * BATCH))
         self.streams = StreamOrder(device) if device.type == 'cuda' else None
         self.confirmed: set[int] = set()
+        self.longest = 0
         self.unread: list[tuple[int, Label]] = []
         self.in_flight: deque[tuple[list[tuple[int, Label]], HostCopy]] = deque()
         self.read_by = 0.0
@@ -66,6 +67,7 @@ class DeferredAllReduce(CheckedAllReduce):
             self.ring[row, -2:].copy_(buffer[-2:])
         self.unread.append((row, label))
         if label.tag not in self.confirmed:
+            self.longest = max(self.longest, label.size)
             self._read_tags(waits=True)
             self.confirmed.add(label.tag)
 
@@ -77,7 +79,7 @@ class DeferredAllReduce(CheckedAllReduce):
         if starts_a_half or time.monotonic() > self.read_by:
             self._read_tags(waits=False)
         if starts_a_half:  # Old sums would stay in the padding. The other half may be in use.
-            self.ring[row : row + BATCH].zero_()
+            self.ring[row : row + BATCH, : self.longest].zero_()
         return row
 
     def _read_tags(self, waits: bool) -> None:

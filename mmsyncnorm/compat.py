@@ -92,6 +92,24 @@ def running_modules() -> list[nn.Module]:
     return [f.f_locals['self'] for f in frames_from(sys._getframe()) if f.f_code is call][::-1]
 
 
+def awaits_its_parameters(replica: nn.Module, original: nn.Module) -> bool:
+    """``replicate`` makes all replicas of a module in a row, and only later fills them in."""
+    has_own_children = replica._modules != original._modules
+    return not has_own_children and not any(hasattr(replica, key) for key in original._parameters)
+
+
+def reraise_from_other_replica() -> None:
+    """Raise what another thread of this ``parallel_apply`` has raised, if any.
+
+    It raises only the exception of the lowest replica, and has no hook that tells of the others.
+    """
+    for frame in frames_from(sys._getframe()):
+        if frame.f_globals.get('__name__') == nn.parallel.parallel_apply.__module__:
+            for result in list(frame.f_locals.get('results', {}).values()):
+                if isinstance(result, torch._utils.ExceptionWrapper):
+                    result.reraise()
+
+
 def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:
     """Return the pack and unpack hooks in force. An older torch does not tell."""
     query = getattr(torch._C._autograd, '_top_saved_tensors_default_hooks', None)

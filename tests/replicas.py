@@ -4,6 +4,8 @@ import threading
 from importlib import import_module
 from unittest import mock
 
+import torch
+
 
 def replicate(model, count):
     def broadcast(tensors, devices, detach=False):
@@ -33,6 +35,15 @@ def in_threads(calls):
         thread.join(60)
         assert not thread.is_alive(), 'A replica hangs.'
     return outcomes
+
+
+def parallel_apply(model, shards):
+    """torch's own, which raises one replica's exception, with no accelerator to switch to."""
+    module = import_module('torch.nn.parallel.parallel_apply')
+    stand_in = mock.MagicMock(wraps=torch, Tensor=torch.Tensor, device=torch.device)
+    stand_in.cuda, stand_in.accelerator, stand_in.amp = (mock.MagicMock() for _ in range(3))
+    with mock.patch.multiple(module, torch=stand_in, _get_device_index=lambda *_: 0):
+        return module.parallel_apply(replicate(model, len(shards)), shards)
 
 
 def data_parallel(model, shards):

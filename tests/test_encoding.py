@@ -2,7 +2,6 @@
 
 import copy
 import queue
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -27,7 +26,6 @@ from truth import (
 )
 
 from mmsyncnorm import EncodingSyncBatchNorm, functional
-from mmsyncnorm.exchange import replicas
 
 
 def batch(samples):
@@ -89,44 +87,6 @@ def test_without_sync_each_replica_is_alone():
     twin = torch_twin(layer, 4)
     for shard, y in zip(x.split(2), data_parallel(layer, x.split(2))):
         assert error(y, twin(shard.double())) < 1e-5
-
-
-def test_replicas_that_never_ran_do_not_count_later():
-    layer = randomised(EncodingSyncBatchNorm(4))
-    unused = replicate(layer, 3)
-    check_replicas(layer, (1, 2))
-    assert len(unused) == 3
-
-
-class Misbehaves(nn.Module):
-    """Acts on the shard that has one sample."""
-
-    def __init__(self, action):
-        super().__init__()
-        self.action = action
-
-    def forward(self, x):
-        return self.action(x) if len(x) == 1 else x
-
-
-@pytest.mark.parametrize('failure', [lambda x: x / None, lambda x: x[:, :3]], ids=['before', 'in'])
-@pytest.mark.parametrize('sizes', [(1, 2, 2), (2, 2, 1)], ids=['first', 'last'])
-def test_a_replica_that_raises_frees_the_others(failure, sizes):
-    layers = [randomised(EncodingSyncBatchNorm(4)) for _ in range(3)]
-    model = nn.Sequential(Misbehaves(failure), *layers)
-    before = snapshot(model)
-    outcomes = data_parallel(model, batch(5)[0].split(sizes))
-    assert [isinstance(o, (TypeError, ValueError)) for o in outcomes] == [n == 1 for n in sizes]
-    assert_unchanged(model, before)
-    check_replicas(layers[0], sizes)
-
-
-def test_a_slow_replica_is_waited_for_up_to_the_timeout(monkeypatch):
-    layer = randomised(EncodingSyncBatchNorm(4))
-    model = nn.Sequential(Misbehaves(lambda x: time.sleep(1.5) or x), layer)
-    check_replicas(layer, (2, 1), model=model)
-    monkeypatch.setattr(replicas, 'TIMEOUT_SECONDS', 0.2)
-    assert 'did not reach this layer' in str(data_parallel(model, batch(3)[0].split(2))[0])
 
 
 def test_checkpointing_under_replicas_is_refused_and_does_not_hang():

@@ -4,38 +4,39 @@ They meet in forward only: replicas may share an autograd thread, so a wait in b
 The last to arrive does the work of all, which puts the exchange into the autograd graph.
 """
 
-import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ..compat import is_replaying
+from ..compat import awaits_its_parameters, is_replaying, reraise_from_other_replica
 from ..log import warn_once
-from .threads import Siblings
+from .naming import running_layers
+from .streams import on_default_stream
+from .threads import POLL_SECONDS, Siblings
 
 TIMEOUT_SECONDS = 600.0
-_POLL_SECONDS = 0.05
 
-# Takes the offers in the order of the seats, and whether the buffers may move.
+# Takes the offers in the order of the replicas, and whether the buffers may move.
 Combine = Callable[[list[Any], bool], Sequence[Any]]
 
 
-def add_on_each_device(messages: Sequence[Tensor]) -> list[Tensor]:
-    """Return the differentiable sum, in a fixed order, once on the device of each message."""
-    total = sum((message.to(messages[0].device) for message in messages[1:]), messages[0])
-    return [total.to(message.device) for message in messages]
+def add_on_each_device(all_sums: Sequence[Tensor]) -> list[Tensor]:
+    """Return the differentiable total, added in a fixed order, once on the device of each part."""
+    total = sum((sums.to(all_sums[0].device) for sums in all_sums[1:]), all_sums[0])
+    return [total.to(sums.device) for sums in all_sums]
 
 
 class Round:
+    """One call of a layer."""
+
     def __init__(self) -> None:
-        self.offers: dict[int, Any] = {}
+        self.offers: dict[int, Any] = {}  # Or the exception that a replica raised instead.
         self.threads: list[int] = []
         self.results: Future[dict[int, Any]] = Future()
 
@@ -48,63 +49,82 @@ class Rendezvous:
 
     def __init__(self, size: int, may_be_short: bool) -> None:
         self.size, self.may_be_short = size, may_be_short
-        self.has_started = False
-        self.order: Callable[[int], int] = lambda seat: seat
+        self.order: Callable[[int], int] = lambda number: number
         self._round = Round()
         self._changed = threading.Condition()
 
-    def meet(self, seat: int, offer: Any, combine: Combine) -> Any:
+    def meet(self, number: int, offer: Any, combine: Combine) -> Any:
         with self._changed:
-            self.has_started = True
             current = self._round
-            current.offers[seat] = offer
+            current.offers[number] = offer
             current.threads.append(threading.get_ident())
-            leads = self._wait(current)
+            try:
+                leads = self._wait(current, number)
+            except BaseException as error:
+                self._close(current)
+                current.results.set_exception(error)
+                raise
+            if leads:
+                self._close(current)
         if leads:
             try:
                 current.results.set_result(self._combine(current.offers, combine))
             except BaseException as error:
                 current.results.set_exception(error)
-        return current.results.result().get(seat)
+        return current.results.result().get(number)
 
-    def _wait(self, current: Round) -> bool:
-        """Return whether this thread closed the round."""
-        siblings, deadline = Siblings(), time.monotonic() + TIMEOUT_SECONDS
-        with siblings.waiting():
-            while self._round is current and len(current.offers) < self.size:
-                if self._changed.wait(_POLL_SECONDS) or self._round is not current:
-                    continue
-                if siblings.are_gone():
-                    break
-                if time.monotonic() > deadline:
-                    self._close(current)
-                    message = f'A replica did not reach this layer in {TIMEOUT_SECONDS:.0f} s.'
-                    current.results.set_exception(RuntimeError(message))
-        if self._round is not current:
-            return False
-        self._close(current)
-        return True
+    def _wait(self, current: Round, number: int) -> bool:
+        """Return whether this thread is to do the work of all."""
+        if len(current.offers) == self.size:
+            return True
+        siblings, deadline = None, time.monotonic() + TIMEOUT_SECONDS
+        while not self._changed.wait_for(lambda: self._round is not current, POLL_SECONDS):
+            if siblings is None:
+                layer = self._layer_name()
+                siblings = Siblings(f'replica {number} is at {layer}')
+            if siblings.are_gone(may_remember=self.may_be_short):
+                if self.may_be_short:
+                    return True
+                reraise_from_other_replica()  # Or DataParallel might show our error in its place.
+                raise RuntimeError(
+                    f'Only {len(current.offers)} of {self.size} replicas reached {layer}: '
+                    f'{"; ".join(siblings.places)}. Unless a replica raised, it skipped a '
+                    'synchronised layer or took them in another order. Run the same ones in the '
+                    'same order on every replica, with an empty batch if it has no data.'
+                )
+            if time.monotonic() > deadline:
+                raise RuntimeError(f'A replica did not reach {layer} in {TIMEOUT_SECONDS:.0f} s.')
+        return False
+
+    def _layer_name(self) -> str:
+        for path, layer in running_layers():
+            slot = getattr(layer, 'replica_slot', None)
+            if slot is not None and slot.rendezvous is self:
+                return repr(path) if path else type(layer).__name__
+        return 'a synchronised layer'
 
     def _close(self, current: Round) -> None:
         self._round = Round()
-        Siblings.release(current.threads)
+        Siblings.stop_waiting(current.threads)
         self._changed.notify_all()
 
     def _combine(self, offers: dict[int, Any], combine: Combine) -> dict[int, Any]:
-        seats = sorted((seat for seat in offers if offers[seat] is not None), key=self.order)
+        errors = [offer for offer in offers.values() if isinstance(offer, Exception)]
+        if errors and not self.may_be_short:
+            raise errors[0]
         if len(offers) < self.size:
             warn_once(
-                f'Only {len(offers)} of {self.size} replicas reached a synchronised layer; the '
+                f'Only {len(offers)} of {self.size} workers reached a synchronised function; the '
                 'others raised, skipped it or had no data. The statistics are of those that came.'
             )
-        is_whole = len(seats) == (len(offers) if self.may_be_short else self.size)
-        return dict(zip(seats, combine([offers[seat] for seat in seats], is_whole)))
+        came = sorted((n for n in offers if not isinstance(offers[n], Exception)), key=self.order)
+        return dict(zip(came, combine([offers[number] for number in came], not errors)))
 
 
 class ReplicaSlot(NamedTuple):
     """One replica's place."""
 
-    meeting: Rendezvous
+    rendezvous: Rendezvous
     number: int
 
     def meet(self, prepare: Callable[[], Any], combine: Combine, x: Tensor) -> Any:
@@ -116,36 +136,19 @@ class ReplicaSlot(NamedTuple):
             )
         try:
             offer = prepare()
-        except Exception:
+        except Exception as error:
             with suppress(Exception):  # The others need not wait to learn that we are gone.
-                self.meeting.meet(self.number, None, combine)
+                self.rendezvous.meet(self.number, error, combine)
             raise
-        with _on_default_stream(x.device):
-            return self.meeting.meet(self.number, offer, combine)
+        with on_default_stream(x.device):
+            return self.rendezvous.meet(self.number, offer, combine)
 
 
-@contextmanager
-def _on_default_stream(device: torch.device) -> Iterator[None]:
-    """Whichever thread does the work sees the default stream of the other devices."""
-    if device.type != 'cuda':
-        yield
-        return
-    own, default = torch.cuda.current_stream(device), torch.cuda.default_stream(device)
-    if own != default:
-        default.wait_stream(own)
-    with torch.cuda.stream(default):
-        yield
-    if own != default:
-        own.wait_stream(default)
-
-
-_forming: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Rendezvous]] = (
-    weakref.WeakKeyDictionary()
-)
+_newest = threading.local()  # A weak reference to the replica that this thread made last.
 
 
 class Replicated(nn.Module):
-    """Seats the replicas that DataParallel makes of a module, with no wrapper or callback."""
+    """Gives a slot to each replica that DataParallel makes, with no wrapper or callback."""
 
     replica_slot: ReplicaSlot | None = None
     # On a replica: the real module, whose buffers are to move. A tuple, or it would be a child.
@@ -153,14 +156,18 @@ class Replicated(nn.Module):
 
     def _replicate_for_data_parallel(self) -> nn.Module:
         replica = super()._replicate_for_data_parallel()
-        reference = _forming.get(self)
-        meeting = reference and reference()
-        # torch's replicate() counts in `j`. It tells a new set from one that never ran the layer.
-        if not meeting or meeting.has_started or sys._getframe(1).f_locals.get('j') == 0:
-            meeting = Rendezvous(0, may_be_short=False)
-            _forming[self] = weakref.ref(meeting)
-        replica.replica_slot, replica.original = ReplicaSlot(meeting, meeting.size), (self,)
-        meeting.size += 1
+        before = _newest.replica() if hasattr(_newest, 'replica') else None
+        if (
+            before is not None
+            and before.original[0] is self
+            and awaits_its_parameters(before, self)
+        ):
+            rendezvous = before.replica_slot.rendezvous
+        else:
+            rendezvous = Rendezvous(0, may_be_short=False)
+        replica.replica_slot, replica.original = ReplicaSlot(rendezvous, rendezvous.size), (self,)
+        rendezvous.size += 1
+        _newest.replica = weakref.ref(replica)
         return replica
 
 
@@ -181,9 +188,9 @@ def slot_from_queues(extra: dict) -> ReplicaSlot:
     with _by_queue_lock:
         if master_queue not in _by_queue:
             _by_queue[master_queue] = Rendezvous(master_queue.maxsize + 1, may_be_short=True)
-        meeting = _by_queue[master_queue]
+        rendezvous = _by_queue[master_queue]
     if not extra['is_master']:
-        return ReplicaSlot(meeting, id(own_queues[0]))
+        return ReplicaSlot(rendezvous, id(own_queues[0]))
     places = {id(queue): place for place, queue in enumerate(own_queues, 1)}
-    meeting.order = lambda seat: places.get(seat, seat)
-    return ReplicaSlot(meeting, 0)
+    rendezvous.order = lambda number: places.get(number, number)
+    return ReplicaSlot(rendezvous, 0)

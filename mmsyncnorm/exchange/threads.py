@@ -2,61 +2,58 @@
 
 import sys
 import threading
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from types import FrameType
 
-# Time for DataParallel to start the other threads.
-GRACE_SECONDS = 1.0
+from ..compat import frames_from
+
+POLL_SECONDS = 0.05
+# Time for DataParallel to start the other threads. In polls, which a stalled process does not make.
+GRACE_POLLS = 20
 _THREAD_PLUMBING = ('threading', 'concurrent.futures.thread')
 
 
-def _frames(frame: FrameType | None) -> list[FrameType]:
-    """Return a thread's own frames, from the one that it was started for."""
-    frames = []
-    while frame is not None:
-        if frame.f_globals.get('__name__') not in _THREAD_PLUMBING:
-            frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+def _own_frames(top: FrameType) -> list[FrameType]:
+    """Return a thread's frames, from the one that it was started for."""
+    frames = frames_from(top)
+    return [f for f in frames if f.f_globals.get('__name__') not in _THREAD_PLUMBING][::-1]
 
 
 class Siblings:
-    """The threads that run the same function as this one."""
+    """The threads that run the same function as this one, which waits for them at ``place``."""
 
-    _waiting: set[int] = set()
+    _places: dict[int, str] = {}  # Of each thread that waits.
     _left_alone = threading.local()
 
-    def __init__(self) -> None:
-        self.last_seen = time.monotonic()
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._waiting.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            self.release([threading.get_ident()])
+    def __init__(self, place: str) -> None:
+        self._places[threading.get_ident()] = place
+        self.polls_in_vain = 0
+        self.places: list[str] = []  # Where they waited at the last poll.
 
     @classmethod
-    def release(cls, threads: Iterable[int]) -> None:
-        cls._waiting.difference_update(threads)
+    def stop_waiting(cls, threads: Iterable[int]) -> None:
+        for thread in threads:
+            cls._places.pop(thread, None)
 
-    def are_gone(self) -> bool:
-        """Whether each of them has ended, or is itself waiting for others."""
-        own = _frames(sys._getframe())
+    def are_gone(self, may_remember: bool) -> bool:
+        """Whether each of them has ended, or is itself waiting for others.
+
+        With ``may_remember``, a task that has waited in vain once has no grace at later layers.
+        """
+        own, waiting = _own_frames(sys._getframe()), self._places.copy()
         own_code = [frame.f_code for frame in own]
+        siblings = []
         for thread, top in sys._current_frames().items():
-            code = [frame.f_code for frame in _frames(top)]
-            if (
-                thread not in self._waiting
-                and code
-                and (code[0] in own_code or own_code[0] in code)
-            ):
-                self.last_seen = time.monotonic()
-                return False
-        # Having waited in vain once in this task, do not wait again at every later layer.
-        if time.monotonic() - self.last_seen > GRACE_SECONDS:
+            code = [frame.f_code for frame in _own_frames(top)]
+            if code and (code[0] in own_code or own_code[0] in code):
+                siblings.append(thread)
+        if not all(thread in waiting for thread in siblings):
+            self.polls_in_vain = 0
+            return False
+        self.places = sorted(waiting[thread] for thread in siblings)
+        self.polls_in_vain += 1
+        if not may_remember:
+            return self.polls_in_vain > GRACE_POLLS
+        if self.polls_in_vain > GRACE_POLLS:
             self._left_alone.task = own[0]
         return getattr(self._left_alone, 'task', None) is own[0]

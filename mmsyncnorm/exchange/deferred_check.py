@@ -23,6 +23,8 @@ _SECONDS_AT_EXIT = 5.0
 
 
 def _lasting_rows(device: torch.device) -> tuple[Tensor, tuple[Tensor, ...]]:
+    if device.type == 'cuda':
+        torch.cuda.set_device(device)  # A new thread starts on the first GPU.
     ring = torch.zeros(2 * BATCH, CAPACITY + 2, dtype=torch.float64, device=device)
     return ring, ring.unbind()
 

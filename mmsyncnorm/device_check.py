@@ -6,7 +6,7 @@ from importlib import import_module
 import torch
 
 from .ops.backends import REFERENCE, backend_for
-from .ops.nvrtc import VARIANTS
+from .ops.nvrtc import SAMPLE_VARIANTS
 from .ops.self_check import TOLERANCES, worst_error
 from .version import __version__
 
@@ -19,7 +19,7 @@ def check_device(device: torch.device) -> bool:
         print('  no kernels to check')
         return True
     passed = True
-    for variant in VARIANTS:
+    for variant in SAMPLE_VARIANTS:
         tolerance = TOLERANCES[variant.torch_dtype]
         try:
             error = worst_error(backend.bind_unchecked or backend.bind, device, variant)
@@ -27,7 +27,7 @@ def check_device(device: torch.device) -> bool:
             print(f'  {variant}: FAILED: {failure}')
             return False
         verdict = 'ok' if error <= tolerance else f'MISMATCH (the limit is {tolerance})'
-        print(f'  {variant!s:64} error {error:.1e}  {verdict}')
+        print(f'  {variant!s:70} error {error:.1e}  {verdict}')
         passed &= error <= tolerance
     return passed
 

@@ -13,13 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from truth import assert_matches, channels_last, check_step, expected_step, randomised, step
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm.activations import NONE, NUMBERS
 from mmsyncnorm.device_check import check_device, check_devices
 from mmsyncnorm.ops import backends as selection
 from mmsyncnorm.ops import nvrtc
 from mmsyncnorm.ops.nvrtc import INTERLEAVED, PLANES, Variant
 
 CPU = torch.device('cpu')
-ALIGNED, MISALIGNED = Variant(0, 4, PLANES), Variant(0, 1, PLANES)
+ALIGNED, MISALIGNED = Variant(0, 4, PLANES, NONE), Variant(0, 1, PLANES, NONE)
 
 
 @pytest.fixture
@@ -39,8 +40,8 @@ def a_step(x=None):
 
 
 def miscompile(card, broken):
-    """Give one variant a kernel that runs, and reads its numbers as another type."""
-    wrong = broken._replace(dtype=2)
+    """Give one variant the kernels of another activation."""
+    wrong = broken._replace(activation=NUMBERS['silu'])
     card.image = lambda *numbers: emulation.image(*(wrong if numbers == broken else numbers))
 
 
@@ -67,6 +68,15 @@ def test_a_first_use_compiles_one_variant_and_says_so_once(card, caplog):
     assert f'Compiling the CUDA kernels for {ALIGNED} on sm_80' in line
 
 
+def test_each_activation_of_a_model_is_a_variant_with_its_own_check(card, caplog):
+    names, x = ['relu', 'none', 'elu'], torch.randn(2, 6, 4, 4)
+    miscompile(card, ALIGNED._replace(activation=NUMBERS['elu']))
+    for name in names * 2:
+        check_step(randomised(NaiveSyncBatchNorm2d(6, activation=name)), x)
+    assert card.compiled == [ALIGNED._replace(activation=NUMBERS[name]) for name in names]
+    assert caplog.text.count('failed') == caplog.text.count('activation elu failed') == 1
+
+
 def test_a_later_process_compiles_nothing_and_checks_again(card, tmp_path, caplog):
     a_step()
     caplog.clear()
@@ -90,7 +100,7 @@ def test_the_callers_modes_do_not_see_the_check(card):
 
 
 def test_a_variant_that_fails_leaves_the_others_in_service(card, caplog):
-    broken = Variant(0, 2, INTERLEAVED)
+    broken = Variant(0, 2, INTERLEAVED, NONE)
     miscompile(card, broken)
     x = channels_last(torch.randn(2, 6, 4, 4))
     a_step(x), a_step()
@@ -197,7 +207,7 @@ def test_only_nvidia_cards_get_them(monkeypatch, caplog, device, cuda_version, h
 
 def test_the_device_check_shows_a_fault_that_training_would_fall_back_from(card, capsys):
     with mock.patch.multiple(
-        'mmsyncnorm.device_check', backend_for=selection.backend_for, VARIANTS=[MISALIGNED]
+        'mmsyncnorm.device_check', backend_for=selection.backend_for, SAMPLE_VARIANTS=[MISALIGNED]
     ):
         miscompile(card, MISALIGNED)
         assert not check_device(CPU) and 'MISMATCH' in capsys.readouterr().out

@@ -11,6 +11,7 @@ import torch
 from truth import channels_last, check_step, randomised, step
 
 from mmsyncnorm import FusedInstanceNorm2d, NaiveSyncBatchNorm2d
+from mmsyncnorm.activations import NUMBERS
 from mmsyncnorm.ops import nvrtc
 from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.ops.self_check import shape_for
@@ -61,14 +62,14 @@ def test_alignment_and_extent_reach_every_variant():
                 whole = memory.view(2, 8, 8, 8)
                 for x in (whole, whole.movedim(-1, 1), memory[:784].view(2, 8, 7, 7)):
                     check_step(randomised(NaiveSyncBatchNorm2d(8, activation='elu')), x)
-    assert used == set(nvrtc.VARIANTS)
+    assert used == {(*packing, NUMBERS['elu']) for packing in nvrtc.PACKINGS}
 
 
 @pytest.mark.slow
-def test_every_variant_compiles():
+def test_every_packing_and_every_activation_compiles():
     compiler = nvrtc.load()
-    jobs = [(variant, 90) for variant in nvrtc.VARIANTS]
-    jobs += [(variant, 75) for variant in nvrtc.VARIANTS if variant[:2] == (2, 2)]  # No bf16 there.
+    jobs = [(variant, 90) for variant in nvrtc.SAMPLE_VARIANTS]
+    jobs += [(nvrtc.Variant(2, 2, nvrtc.INTERLEAVED, NUMBERS['relu']), 75)]  # No bfloat16 there.
     with ThreadPoolExecutor(2) as pool:
         for image in pool.map(lambda job: compiler.compile(*job), jobs):
             assert image.startswith(b'\x7fELF') and b'add_grad_sums' in image
@@ -88,7 +89,7 @@ def test_ptx_is_never_newer_than_the_card(card, target):
 
 @pytest.mark.slow
 def test_a_card_that_nvrtc_does_not_know_gets_ptx():
-    image = nvrtc.load().compile(nvrtc.VARIANTS[1], 81)
+    image = nvrtc.load().compile(nvrtc.SAMPLE_VARIANTS[1], 81)
     assert b'.entry forward' in image and b'.target sm_80' in image
 
 
@@ -118,7 +119,7 @@ def test_channels_last_takes_one_kernel_where_there_are_tiles_enough_for_the_car
     assert launches_in_a_step(x, card=0) == 6
 
 
-@pytest.mark.parametrize('variant', [v for v in nvrtc.VARIANTS if v.dtype == 2], ids=str)
+@pytest.mark.parametrize('variant', [v for v in nvrtc.SAMPLE_VARIANTS if v.dtype == 2], ids=str)
 def test_the_self_check_reaches_blocks_that_share_a_channel(variant):
     x = torch.randn(shape_for(variant), dtype=torch.bfloat16)
     if variant.layout == nvrtc.INTERLEAVED:  # Each way: reduce, add the blocks' sums, map.

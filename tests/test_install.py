@@ -10,7 +10,7 @@ from commands import ROOT, run
 PROBE = """
 import mmsyncnorm, mmsyncnorm.__main__ as check
 from mmsyncnorm.ops import nvrtc
-print(mmsyncnorm.__file__, check.main(), nvrtc.load().compile(nvrtc.VARIANTS[4], 80)[1:4])
+print(mmsyncnorm.__file__, check.main(), nvrtc.load().compile(nvrtc.SAMPLE_VARIANTS[4], 80)[1:4])
 """
 
 

@@ -65,7 +65,7 @@ def instruction_sets() -> tuple[str, ...]: ...
 def open_gpu(
     driver: str,
     ordinal: int,
-    compile: Callable[[int, int, int], bytes],
+    compile: Callable[[int, int, int, int], bytes],  # Takes the fields of nvrtc.Variant.
     allocate: Callable[[int], Tensor],
     /,
 ) -> object: ...

@@ -165,8 +165,7 @@ class NativePasses(Passes):
         dy: Tensor,
         has_residual: bool,
     ) -> Gradients:
-        # Without an activation that is a single map already. The CUDA kernels have no frozen map.
-        if output is None or not isinstance(self.target, int):
+        if output is None:  # Without an activation that is a single map already.
             return super().frozen_gradients(options, coefficients, output, dy, has_residual)
         dx, gated = torch.empty_like(dy), torch.empty_like(dy) if has_residual else None
         _C.backward(

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..activations import ACTIVATIONS
+
 SOURCE_DIR = Path(__file__).parent / 'csrc'
 ENTRY = SOURCE_DIR / 'cuda' / 'kernels.cu'
 
@@ -23,6 +25,7 @@ class Variant(NamedTuple):
     dtype: int
     width: int
     layout: int
+    activation: int
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -33,12 +36,13 @@ class Variant(NamedTuple):
 
     def __str__(self) -> str:
         dtype = str(self.torch_dtype).removeprefix('torch.')
-        return f'{dtype}, {_LAYOUT_NAMES[self.layout]}, packs of {self.width}'
+        layout, activation = _LAYOUT_NAMES[self.layout], ACTIVATIONS[self.activation].name
+        return f'{dtype}, {layout}, packs of {self.width}, activation {activation}'
 
 
-# Every variant that the launcher can ask for. The widest packs have 16 bytes.
-VARIANTS = [
-    Variant(dtype, width, layout)
+# Every type, width and layout that the launcher can ask for. The widest packs have 16 bytes.
+PACKINGS = [
+    (dtype, width, layout)
     for dtype, widest in enumerate((4, 8, 8))
     for layout, widths in {
         PLANES: (widest, 1),
@@ -46,6 +50,11 @@ VARIANTS = [
         RAGGED: (widest,),
     }.items()
     for width in widths
+]
+# Any packing goes with any activation. These few variants have each of them at least once.
+SAMPLE_VARIANTS = [
+    Variant(*PACKINGS[i % len(PACKINGS)], i % len(ACTIVATIONS))
+    for i in range(max(len(PACKINGS), len(ACTIVATIONS)))
 ]
 
 

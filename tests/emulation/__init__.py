@@ -54,12 +54,13 @@ def driver():
 
 
 @cache
-def image(*numbers):
-    """Build a variant when it is first needed."""
-    macros = nvrtc.Variant(*numbers).macros()
+def image(dtype, width, layout, activation):
+    """Build a packing's library when it is first needed."""
+    macros = nvrtc.Variant(dtype, width, layout, 'activation_of_image').macros()
     source = ['-include', HERE / 'cuda_on_cpu.h', '-x', 'c++', nvrtc.ENTRY]
     linked = ['-x', 'none', build_driver(), f'-Wl,-rpath,{_folder()}']
-    return bytes(_library('kernels_{}_{}_{}.so'.format(*numbers), *macros, *source, *linked))
+    library = _library(f'kernels_{dtype}_{width}_{layout}.so', *macros, *source, *linked)
+    return f'{activation}{library}'.encode()
 
 
 def dirty_scratch(size):

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "activations.h"
 #include "scalar.h"
 
 #define __global__
@@ -28,6 +29,31 @@ inline void __threadfence_system() { __sync_synchronize(); }
 // A copy lands only when it is waited for, and its target holds NaN until then.
 void emulated_copy(void* to, const void* from, int bytes);
 void emulated_wait(int groups_left);
+
+// One library serves every activation, or the suite would spend minutes on building them. The
+// driver sets the activation that the running kernel's image was asked for with.
+extern int activation_of_image;
+
+template <int& number>
+struct EmulatedActivation {
+  static constexpr struct {
+    operator bool() const {
+      bool gates = false;
+      mmsyncnorm::Activations::visit(number, [&](auto found) { gates = found.kGatesByOutput; });
+      return gates;
+    }
+  } kGatesByOutput{};
+
+  __attribute__((noinline)) static float forward(float z, float param) {
+    mmsyncnorm::Activations::visit(number, [&](auto found) { z = found.forward(z, param); });
+    return z;
+  }
+  __attribute__((noinline)) static float gate(float z, float dy, float param) {
+    mmsyncnorm::Activations::visit(number, [&](auto found) { dy = found.gate(z, dy, param); });
+    return dy;
+  }
+};
+#define ActivationAt EmulatedActivation
 
 // What cuda/hardware.cuh has for a GPU.
 namespace mmsyncnorm::cuda {

@@ -29,6 +29,7 @@ using mmsyncnorm::cuda::MemoryTicket;
 using mmsyncnorm::cuda::PeerSum;
 
 Position threadIdx, blockIdx, gridDim;
+int activation_of_image;
 
 namespace {
 
@@ -50,6 +51,7 @@ struct Context {
 struct Loaded {
   void* address;  // Of a library, or of a kernel in it.
   Context* context;
+  int activation;
   bool is_peer_sum = false;
   unsigned most_shared_bytes = 48 << 10;
 };
@@ -218,16 +220,18 @@ int cuCtxPopCurrent_v2(Context** context) {
   return context_stack.pop_back(), kSuccess;
 }
 
-// An image is the path of the kernels compiled as a shared library.
+// An image is an activation's number, then the path of the kernels compiled as a shared library.
 int cuModuleLoadData(Loaded** module, const char* image) {
   if (!current()) return kInvalidContext;
-  *module = new Loaded{dlopen(image, RTLD_NOW), current()};
+  char* path;
+  const int activation = int(strtol(image, &path, 10));
+  *module = new Loaded{dlopen(path, RTLD_NOW), current(), activation};
   return (*module)->address ? kSuccess : kInvalidImage;
 }
 
 int cuModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
-  *function =
-      new Loaded{dlsym(module->address, name), module->context, name == std::string("peer_sum")};
+  *function = new Loaded{dlsym(module->address, name), module->context, module->activation,
+                         name == std::string("peer_sum")};
   return (*function)->address ? kSuccess : kNotFound;
 }
 
@@ -282,7 +286,7 @@ int cuLaunchKernel(Loaded* function, unsigned blocks, unsigned grid_y, unsigned 
   if ((has_crashed = next_kernel_crashes)) return kSuccess;
   if (launches++ == 0)
     for (int thread = 0; thread < kThreads; ++thread) create_fibre(thread);
-  kernel = function;
+  kernel = function, activation_of_image = function->activation;
   shared = std::vector<mmsyncnorm::Sums>(shared_bytes / sizeof shared[0]);
   arguments = parameters, last_stream = stream, gridDim.x = blocks;
   for (unsigned i = 0; i < blocks; ++i) {

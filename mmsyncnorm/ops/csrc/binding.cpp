@@ -95,7 +95,6 @@ PyObject* run(Arguments& arguments) {
     const ReleasedGil released;
     (kBackward ? cpu::backward : cpu::forward)(call, kernels, int(threads_or_stream));
   } else {
-    if (call.pooled_channels > 1) throw std::runtime_error("The CUDA kernels have no group norm.");
     unwrap<Gpu>(target).run(call, kBackward, reinterpret_cast<cuda::Handle>(threads_or_stream));
   }
   Py_RETURN_NONE;

@@ -36,7 +36,7 @@ PyObject* open_peers(Arguments& arguments) {
   PyObject* capsule = arguments.object();
   Gpu& gpu = unwrap<Gpu>(capsule);
   // Every variant has the kernel. Most models need this one anyway.
-  const cuda::Module& module = gpu.module_for({Dtype::float32, 4, cuda::Layout::planes});
+  const cuda::Module& module = gpu.module_for({Dtype::float32, 4, cuda::Layout::planes, kIdentity});
   return wrap(new Peers{owned(Py_NewRef(capsule)),
                         {gpu.device, module, int(arguments.integer()), int(arguments.integer()),
                          arguments.real(), arguments.address<cuda::PeerReport>(true)}});

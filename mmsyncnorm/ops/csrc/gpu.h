@@ -10,7 +10,7 @@ struct Gpu {
   static constexpr const char* kName = "Gpu";
 
   cuda::Device device;
-  PyObject* compile = nullptr;   // (dtype, width, layout) -> bytes
+  PyObject* compile = nullptr;   // (dtype, width, layout, activation) -> bytes
   PyObject* allocate = nullptr;  // (size) -> a float64 tensor
 
   Gpu(const char* driver_path, int ordinal) : device(driver_path, ordinal) {}
@@ -22,8 +22,8 @@ struct Gpu {
   // Needs the GIL, which also guards the device's modules.
   const cuda::Module& module_for(const cuda::Variant& variant) {
     if (const cuda::Module* module = device.find(variant)) return *module;
-    const Owned image =
-        owned(PyObject_CallFunction(compile, "iii", variant.dtype, variant.width, variant.layout));
+    const Owned image = owned(PyObject_CallFunction(compile, "iiii", variant.dtype, variant.width,
+                                                    variant.layout, variant.activation));
     const char* bytes = PyBytes_AsString(image.get());
     if (!bytes) throw ErrorIsSet{};
     return *device.load(variant, bytes);
@@ -34,8 +34,8 @@ struct Gpu {
     const cuda::Work work = device.prepare(call, backward);
     const cuda::Module& module = module_for(work.variant);
     const Owned scratch =
-        owned(work.scratch_size ? PyObject_CallFunction(allocate, "L", work.scratch_size)
-                                : Py_NewRef(Py_None));
+        owned(work.scratch_size() ? PyObject_CallFunction(allocate, "L", work.scratch_size())
+                                  : Py_NewRef(Py_None));
     void* address = Torch::get().address_of(scratch.get(), kWrites, true);
     const ReleasedGil released;
     device.run(call, work, module, static_cast<double*>(address), stream);

@@ -18,7 +18,16 @@ Variant variant_of(const Call& call) {
                              Index(call.grad_residual);
   if (address_bits % size_of(call.dtype))
     throw std::runtime_error("A tensor's address is not a multiple of its element size. Clone it.");
-  return variant_for(call.shape, call.dtype, address_bits);
+  return variant_for(call, address_bits);
+}
+
+auto key_of(const Variant& variant) {
+  return std::tuple(variant.dtype, variant.width, variant.layout, variant.activation);
+}
+
+// Group norm's statistics span tiles, so a kernel of its own pools them before the map.
+bool pools_channels(const Call& call) {
+  return call.pooled_channels > 1 && call.stages & kMap && !call.repeats;
 }
 
 // Two jobs are left for a small kernel after the passes, where threads would need each other.
@@ -46,7 +55,7 @@ Device::Device(const char* driver_path, int ordinal) : driver_(driver_path) {
 }
 
 const Module* Device::find(const Variant& variant) const {
-  const auto found = modules_.find({variant.dtype, variant.width, variant.layout});
+  const auto found = modules_.find(key_of(variant));
   return found == modules_.end() ? nullptr : &found->second;
 }
 
@@ -60,8 +69,8 @@ const Module* Device::load(const Variant& variant, const void* image) {
     driver_.get_function(&function, module, name);
     return function;
   };
-  const Module kernels{{kernel("forward"), kernel("add_moments")},
-                       {kernel("backward"), kernel("add_grad_sums")},
+  const Module kernels{{kernel("forward"), kernel("add_moments"), kernel("pool_moments")},
+                       {kernel("backward"), kernel("add_grad_sums"), kernel("pool_grad_sums")},
                        kernel("clear_partials"),
                        kernel("update_running"),
                        kernel("add_groups"),
@@ -69,17 +78,23 @@ const Module* Device::load(const Variant& variant, const void* image) {
   for (const Handle passes : {kernels.forward.passes, kernels.backward.passes})
     driver_.set_function_attribute(passes, kMostDynamicSharedBytes,
                                    int(properties_.shared_bytes_per_block));
-  return &(modules_[{variant.dtype, variant.width, variant.layout}] = kernels);
+  return &(modules_[key_of(variant)] = kernels);
 }
 
 Work Device::prepare(const Call& call, bool backward) const {
   const Variant variant = variant_of(call);
   const bool has_both = call.stages == kBoth;
-  const Plan plan = plan_for(properties_, call.shape, variant, backward, has_both);
+  const Plan plan =
+      plan_for(properties_, call.shape, variant, backward, has_both && !pools_channels(call));
   const bool reads_sums =
       !plan.is_whole || moves_buffers_afterwards(call) || adds_groups_afterwards(call);
-  const Index sums = has_both && reads_sums && !call.sums ? 2 * call.shape.stats() + 2 : 0;
-  return {backward, variant, plan, (call.stages & kReduce ? 2 * plan.partials : 0) + sums};
+  const Index sums = 2 * call.shape.stats() + 2;
+  return {backward,
+          variant,
+          plan,
+          call.stages & kReduce ? 2 * plan.partials : 0,
+          has_both && reads_sums && !call.sums ? sums : 0,
+          pools_channels(call) ? sums : 0};
 }
 
 void Device::run(Call call, const Work& work, const Module& module, double* scratch,
@@ -88,10 +103,12 @@ void Device::run(Call call, const Work& work, const Module& module, double* scra
   const Plan& plan = work.plan;
   Grid grid = plan.grid;
   grid.partials = reinterpret_cast<Sums*>(scratch);
-  if (work.scratch_size > 2 * plan.partials) call.sums = scratch + 2 * plan.partials;
+  if (work.sums_size) call.sums = scratch + work.partials_size;
+  if (work.pooled_size) grid.pooled = scratch + work.partials_size + work.sums_size;
   const auto launch = [&](Handle kernel, Index blocks, Index shared_bytes, int stages) {
     Call part = call;
     part.stages = stages;
+    if (stages == kMap && grid.pooled) part.sums = grid.pooled;
     void* arguments[] = {&part, &grid};
     if (blocks == 0) return;
     driver_.launch(kernel, unsigned(blocks), 1, 1, kThreads, 1, 1, unsigned(shared_bytes), stream,
@@ -106,6 +123,10 @@ void Device::run(Call call, const Work& work, const Module& module, double* scra
     if (call.stages & kReduce) launch(kernels.passes, plan.blocks(), plan.shared_bytes, kReduce);
     if (call.stages & kReduce && plan.partials)
       launch(kernels.add_partials, ceil_div(call.shape.stats(), kThreads / kWarp), 0, kReduce);
+    if (grid.pooled) {
+      const Index pools = call.shape.stats() / call.pooled_channels;
+      launch(kernels.pool_channels, ceil_div(pools, kThreads), 0, kReduce);
+    }
     if (call.stages & kMap) launch(kernels.passes, plan.blocks(), plan.shared_bytes, kMap);
   }
   if (moves_buffers_afterwards(call)) launch(module.update_running, 1, 0, call.stages);

@@ -12,12 +12,15 @@ struct Work {
   bool backward;
   Variant variant;
   Plan plan;
-  Index scratch_size;  // The partial sums, then the totals if the call has no room for them.
+  // Doubles of scratch memory, in this order. A call that has sums of its own needs none here.
+  Index partials_size, sums_size, pooled_size;
+
+  Index scratch_size() const { return partials_size + sums_size + pooled_size; }
 };
 
 struct Module {
   struct Direction {
-    Handle passes, add_partials;
+    Handle passes, add_partials, pool_channels;
   } forward, backward;
   Handle clear_partials, update_running, add_groups, peer_sum;
 };
@@ -31,7 +34,7 @@ class Device {
   const Module* load(const Variant& variant, const void* image);
 
   Work prepare(const Call& call, bool backward) const;
-  // `scratch` has `work.scratch_size` doubles, whose contents do not matter.
+  // `scratch` has `work.scratch_size()` doubles, whose contents do not matter.
   void run(Call call, const Work& work, const Module& module, double* scratch, Handle stream) const;
 
   const Driver& driver() const { return driver_; }
@@ -41,7 +44,7 @@ class Device {
   Driver driver_;
   Handle context_;
   Properties properties_;
-  std::map<std::tuple<Dtype, int, Layout>, Module> modules_;
+  std::map<std::tuple<Dtype, int, Layout, int>, Module> modules_;
 };
 
 }  // namespace mmsyncnorm::cuda

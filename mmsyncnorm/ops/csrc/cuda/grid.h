@@ -19,6 +19,7 @@ struct Variant {
   Dtype dtype;
   int width;  // Elements in a pack.
   Layout layout;
+  int activation;  // As in Call.
 
   INLINE constexpr int pack_bytes() const { return width * size_of(dtype); }
   // Statistics that one thread serves.
@@ -73,6 +74,7 @@ struct Grid {
   bool relayed;  // So many partial sums that each block adds only some, and passes them on.
   Path path;
   Sums* partials;  // [tiles, splits + 1, statistics of a tile]. The last row is for relayed sums.
+  double* pooled;  // In group norm, what the map takes for the call's sums.
 };
 
 // Whether normalize can move the running buffers itself: no thread needs what another writes.

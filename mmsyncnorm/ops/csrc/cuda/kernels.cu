@@ -73,6 +73,19 @@ INLINE void add_partials(const Call& call, const Grid& grid) {
     Maths::store(call, stat, Maths::shareable(call, stat, sums));
 }
 
+// A thread pools the sums of one sample's group of channels.
+template <class Maths>
+INLINE void pool_channels(const Call& call, const Grid& grid) {
+  const Index stats = call.shape.stats();
+  const Index first = (Index(blockIdx.x) * kThreads + threadIdx.x) * call.pooled_channels;
+  if (first >= stats) return;
+  const Sums sums = pooled_sums<Maths>(call, first);
+  for (Index stat = first; stat < first + call.pooled_channels; ++stat)
+    grid.pooled[stat] = sums.first, grid.pooled[stats + stat] = sums.second;
+  if (first == 0)
+    for (Index at = 2 * stats; at < 2 * stats + 2; ++at) grid.pooled[at] = call.sums[at];
+}
+
 #define KERNEL(name)                                                               \
   extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) \
       name(const Call call, const Grid grid)
@@ -82,6 +95,8 @@ KERNEL(backward) { run<BackwardPasses>(call, grid); }
 KERNEL(clear_partials) { mark_missing(grid); }
 KERNEL(add_moments) { add_partials<Forward>(call, grid); }
 KERNEL(add_grad_sums) { add_partials<Backward>(call, grid); }
+KERNEL(pool_moments) { pool_channels<Forward>(call, grid); }
+KERNEL(pool_grad_sums) { pool_channels<Backward>(call, grid); }
 
 // One block, so that every thread has read the batch counter before it moves.
 KERNEL(update_running) {

@@ -10,7 +10,8 @@ constexpr int kWidth = VARIANT_WIDTH;
 constexpr Layout kLayout = Layout(VARIANT_LAYOUT);
 constexpr bool kInterleaved = kLayout == Layout::interleaved, kRagged = kLayout == Layout::ragged;
 
-INLINE constexpr Variant variant() { return {kDtype, kWidth, kLayout}; }
+// Nothing that is asked of it here depends on the activation.
+INLINE constexpr Variant variant() { return {kDtype, kWidth, kLayout, kIdentity}; }
 constexpr int kLanes = variant().lanes();
 
 template <class Visit>

@@ -4,6 +4,16 @@
 
 namespace mmsyncnorm::cuda {
 
+// A variant has the code of one activation, and of only the ways back that this one allows.
+using Rule = FromInput<ActivationAt<VARIANT_ACTIVATION>>;
+
+INLINE bool inverts(const Call& call) {
+  return (VARIANT_ACTIVATION == kIdentity || VARIANT_ACTIVATION == kLeakyRelu) && call.from_output;
+}
+INLINE bool gates_by_output(const Call& call) {
+  return ActivationAt<VARIANT_ACTIVATION>::kGatesByOutput && call.output;
+}
+
 struct ForwardPasses {
   using Maths = Forward;
   static constexpr bool kBackward = false;
@@ -54,7 +64,8 @@ struct ForwardPasses {
 
   static INLINE void map(const Call& call, const Terms<float> (&terms)[kLanes],
                          Ring<false, true>& ring) {
-    const auto write = [&](auto rule, const Place& place, const Pack& x, auto add_residual) {
+    const Rule rule{call.activation_param};
+    const auto write = [&](const Place& place, const Pack& x, auto add_residual) {
       place.store(call.result, Pack::of([&](int element, int lane) {
                     const float z = rule.before_activation(terms[lane], x[element]);
                     return rule.activated(add_residual(z, element));
@@ -63,15 +74,11 @@ struct ForwardPasses {
     if (call.residual)
       ring.for_each([&](const Place& place, const Pack& x) {
         const Pack residual = *place.in(call.residual);
-        with_activation(call, [&](auto rule) {
-          write(rule, place, x, [&](float z, int element) { return z + residual[element]; });
-        });
+        write(place, x, [&](float z, int element) { return z + residual[element]; });
       });
     else
-      with_activation(call, [&](auto rule) {
-        ring.for_each([&](const Place& place, const Pack& x) {
-          write(rule, place, x, [](float z, int) { return z; });
-        });
+      ring.for_each([&](const Place& place, const Pack& x) {
+        write(place, x, [](float z, int) { return z; });
       });
   }
 
@@ -99,6 +106,7 @@ struct BackwardPasses {
     return {{call.input, call.grad_output}, call.output ? call.output : call.residual};
   }
   static INLINE Sources map_sources(const Call& call) {
+    if (call.is_frozen) return {{call.output, call.grad_output}, nullptr};
     return {{call.input, call.grad_residual ? call.grad_residual : call.grad_output}, nullptr};
   }
 
@@ -131,6 +139,7 @@ struct BackwardPasses {
             if (packs % kRun == 0) settle();
           });
     };
+    const auto as_given = [](const Place&, const Pack&, const Pack& dy, Pack&) { return dy; };
     if (call.grad_residual)
       sum(FromInput<Identity>{0.f},
           [&](const Place& place, const Pack& x, const Pack& dy, Pack& slot) {
@@ -138,10 +147,10 @@ struct BackwardPasses {
             slot = gated;
             return gated;
           });
+    else if (inverts(call))
+      sum(inverse_rule(call), as_given);
     else
-      with_backward_rule(call, [&](auto rule) {
-        sum(rule, [](const Place&, const Pack&, const Pack& dy, Pack&) { return dy; });
-      });
+      sum(Rule{call.activation_param}, as_given);
     settle();
     return add_over_block(grid, tile, mine);
   }
@@ -149,14 +158,12 @@ struct BackwardPasses {
   static INLINE Pack gate_residual(const Call& call, const Terms<float> (&terms)[kLanes],
                                    const Place& place, const Pack x, const Pack dy) {
     const Pack other = *place.in(call.output ? call.output : call.residual);
-    Pack gated;
-    with_activation(call, [&](auto rule) {
-      gated = Pack::of([&](int element, int lane) {
-        const float z = call.output
-                            ? other[element]
-                            : rule.before_activation(terms[lane], x[element]) + other[element];
-        return rule.gated(z, dy[element]);
-      });
+    const Rule rule{call.activation_param};
+    const Pack gated = Pack::of([&](int element, int lane) {
+      const float z = gates_by_output(call)
+                          ? other[element]
+                          : rule.before_activation(terms[lane], x[element]) + other[element];
+      return rule.gated(z, dy[element]);
     });
     place.store(call.grad_residual, gated);
     return gated;
@@ -164,13 +171,33 @@ struct BackwardPasses {
 
   static INLINE void map(const Call& call, const Terms<float> (&terms)[kLanes],
                          Ring<true, true>& ring) {
-    with_backward_rule(call, [&](auto rule) {
+    const auto write = [&](auto rule) {
       ring.for_each([&](const Place& place, const Pack& saved, const Pack& dy, Pack&) {
         place.store(call.result, Pack::of([&](int element, int lane) {
                       const auto gradient = rule.gradient(terms[lane], saved[element], dy[element]);
                       return input_gradient(statistics_of(call), terms[lane], gradient);
                     }));
       });
+    };
+    if (gates_by_output(call) && call.is_frozen)
+      map_frozen(call, terms, ring);
+    else if (inverts(call))
+      write(inverse_rule(call));
+    else if (call.grad_residual)
+      write(FromInput<Identity>{0.f});  // Already gated.
+    else
+      write(Rule{call.activation_param});
+  }
+
+  static INLINE void map_frozen(const Call& call, const Terms<float> (&terms)[kLanes],
+                                Ring<true, true>& ring) {
+    const Rule rule{call.activation_param};
+    ring.for_each([&](const Place& place, const Pack& y, const Pack& dy, Pack&) {
+      const auto gated = [&](int element, int) { return rule.gated(y[element], dy[element]); };
+      if (call.grad_residual) place.store(call.grad_residual, Pack::of(gated));
+      place.store(call.result, Pack::of([&](int element, int lane) {
+                    return gated(element, lane) * terms[lane].scale;
+                  }));
     });
   }
 

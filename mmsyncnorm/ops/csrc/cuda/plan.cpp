@@ -117,20 +117,24 @@ Plan lay_out(const Shape& shape, const Staging& staging, const Room& room, int m
 
 }  // namespace
 
-Variant variant_for(const Shape& shape, Dtype dtype, Index address_bits) {
-  const int widest = 16 / size_of(dtype);
+Variant variant_for(const Call& call, Index address_bits) {
+  const Shape& shape = call.shape;
+  const int widest = 16 / size_of(call.dtype);
   const auto fits = [&](Index extent, int width) {
-    return extent % width == 0 && address_bits % (width * size_of(dtype)) == 0;
+    return extent % width == 0 && address_bits % (width * size_of(call.dtype)) == 0;
+  };
+  const auto with = [&](int width, Layout layout) {
+    return Variant{call.dtype, width, layout, call.activation};
   };
   if (shape.inner == 1) {
     const int width = fits(shape.channels, widest) ? widest : fits(shape.channels, 2) ? 2 : 1;
-    return {dtype, width, Layout::interleaved};
+    return with(width, Layout::interleaved);
   }
-  if (fits(shape.inner, widest)) return {dtype, widest, Layout::planes};
+  if (fits(shape.inner, widest)) return with(widest, Layout::planes);
   // The last pack must not reach past the tensor.
   if (2 * shape.inner >= widest && shape.inner < kLongestPlane && fits(shape.elements(), widest))
-    return {dtype, widest, Layout::ragged};
-  return {dtype, 1, Layout::planes};
+    return with(widest, Layout::ragged);
+  return with(1, Layout::planes);
 }
 
 Plan plan_for(const Properties& device, const Shape& shape, const Variant& variant, bool backward,

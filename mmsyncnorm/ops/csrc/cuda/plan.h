@@ -13,7 +13,7 @@ struct Properties {
 };
 
 // The widest packs that the extents and the tensors' addresses, joined by OR, allow.
-Variant variant_for(const Shape& shape, Dtype dtype, Index address_bits);
+Variant variant_for(const Call& call, Index address_bits);
 
 struct Plan {
   Grid grid;

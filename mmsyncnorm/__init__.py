@@ -1,13 +1,15 @@
 """Exact, fast and memory-saving normalisation layers. Importing registers them with mmengine."""
 
 from . import dependencies as dependencies
+from . import format1 as format1
 from . import functional
 from .conversion import convert, revert
 from .fusion import fuse
 from .layers.abn import InPlaceABN, InPlaceABNSync
-from .layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d, NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
 from .layers.deconv import SyncND, SyncNDConv2d
 from .layers.encoding import EncodingSyncBatchNorm
+from .layers.group_norm import FusedGroupNorm
 from .layers.instance_norm import (
     FusedInstanceNorm1d,
     FusedInstanceNorm2d,
@@ -21,6 +23,10 @@ from .version import __version__
 __all__ = [
     'EncodingSyncBatchNorm',
     'FuseNormHook',
+    'FusedBatchNorm1d',
+    'FusedBatchNorm2d',
+    'FusedBatchNorm3d',
+    'FusedGroupNorm',
     'FusedInstanceNorm1d',
     'FusedInstanceNorm2d',
     'FusedInstanceNorm3d',

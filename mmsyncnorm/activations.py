@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,9 +20,9 @@ class Activation(NamedTuple):
         function: Takes the input and the parameter.
         gate_by_input: Multiplies a gradient by the derivative, in differentiable operations.
         gate_by_output: The same from the output, where that is exact even after rounding.
-        spellings: The torch functions that compute it. torch's modules call these.
+        spellings: The torch functions that compute it. torch's modules call these. A partial
+            one counts only with those keywords.
         parameter: Its parameter's keyword in those functions, if it has one.
-        keywords: Other arguments that those functions must be given.
     """
 
     name: str
@@ -31,7 +32,6 @@ class Activation(NamedTuple):
     spellings: tuple[Callable, ...] = ()
     parameter: str | None = None
     default_param: float = 0.0
-    keywords: tuple[tuple[str, str], ...] = ()
 
     def output_is_enough(self, param: float) -> bool:
         """Whether backward can do without the input. A negative slope hides the input's sign."""
@@ -104,18 +104,16 @@ ACTIVATIONS = (
         'gelu',
         lambda z, _: F.gelu(z),
         _gelu_gate,
-        spellings=(F.gelu,),
-        keywords=(('approximate', 'none'),),
+        spellings=(F.gelu, partial(F.gelu, approximate='none')),
     ),
     Activation(
         'gelu_tanh',
         lambda z, _: F.gelu(z, approximate='tanh'),
         _gelu_tanh_gate,
-        spellings=(F.gelu,),
-        keywords=(('approximate', 'tanh'),),
+        spellings=(partial(F.gelu, approximate='tanh'),),
     ),
     # A half type rounds what lies just under 6 up to it, so the output is not enough.
-    Activation('relu6', lambda z, _: F.relu6(z), _relu6_gate, spellings=(F.relu6,)),
+    Activation('relu6', lambda z, _: F.relu6(z), _relu6_gate, spellings=(F.relu6, partial(F.hardtanh, min_val=0, max_val=6))),
     Activation('hardswish', lambda z, _: F.hardswish(z), _hardswish_gate, spellings=(F.hardswish,)),
 )
 NUMBERS = {activation.name: number for number, activation in enumerate(ACTIVATIONS)}

@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from functools import partial, wraps
+from functools import cache, partial, wraps
+from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 Function = TypeVar('Function', bound=Callable)
 
@@ -35,6 +37,26 @@ def _bump_each_version(tensors: list[Tensor]) -> None:
 bump_versions: Callable[[list[Tensor]], None] = (
     torch._C._increment_version if torch.__version__ >= '2.5' else _bump_each_version
 )
+
+
+def is_transformed() -> bool:
+    """Whether ``torch.func``, forward-mode autograd or a tracer must see every operation."""
+    if (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
+    ):
+        return True
+    if not torch._C._len_torch_dispatch_stack():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
+
+    return get_innermost_proxy_mode() is not None
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether Python code stands behind the tensor's operators, as with a fake one."""
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
 
 
 def is_replaying() -> bool:
@@ -110,12 +132,6 @@ def reraise_from_other_replica() -> None:
                     result.reraise()
 
 
-def top_saved_tensors_hooks() -> tuple[Callable, Callable] | None:
-    """Return the pack and unpack hooks in force. An older torch does not tell."""
-    query = getattr(torch._C._autograd, '_top_saved_tensors_default_hooks', None)
-    return None if query is None else query(False)
-
-
 def constant_when_compiling(function: Function) -> Function:
     """What ``torch.compiler.assume_constant_result`` does, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -189,3 +205,99 @@ def has_plain_memory(gradient: Tensor) -> bool:
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
     """``function.apply`` without its work for torch.func, which never gets this far."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+# Autograd's graph, as fusion and recomputation need to see it.
+
+is_torch_function_enabled: Callable[[], bool] = torch._C._is_torch_function_enabled
+subclasses_ignored: Any = torch._C.DisableTorchFunctionSubclass
+version_of: Callable[[Tensor], int] = attrgetter('_version')
+_autograd: Any = torch._C._autograd
+_SHOWS_HOOKS = hasattr(_autograd.SavedTensor, 'unpack_hook')
+
+
+def is_in_a_custom_function() -> bool:
+    """Whether this is an ``autograd.Function``'s forward, which alone switches both modes off."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )
+
+
+def untracked_alias(tensor: Tensor) -> Tensor:
+    """Return the same memory and history, in a tensor that is no view to autograd."""
+    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
+
+
+def _refusing_new_hooks(function: Callable, *arguments: Any) -> Any:
+    """Raises RuntimeError if saved-tensor hooks are in force, or the function starts some."""
+    if not _autograd._saved_tensors_hooks_is_enabled():
+        return function(*arguments)
+    try:
+        _autograd._saved_tensors_hooks_disable('')
+        return function(*arguments)
+    finally:
+        _autograd._saved_tensors_hooks_enable()
+
+
+def _probe_for_hooks() -> bool:
+    try:
+        return _refusing_new_hooks(bool)
+    except RuntimeError:
+        return True
+
+
+# Gives a true value under saved-tensor hooks, such as those of a non-reentrant checkpoint.
+saved_tensors_hooks: Callable[[], object] = (
+    partial(_autograd._top_saved_tensors_default_hooks, False)
+    if hasattr(_autograd, '_top_saved_tensors_default_hooks')
+    else _probe_for_hooks
+)
+
+
+@cache
+def saved_slots(kind: type) -> tuple[tuple[str, str], ...]:
+    """Return the attributes of a kind of node for each tensor that it saves, the input's first."""
+    if issubclass(kind, torch.autograd.function.BackwardCFunction):
+        return ()
+    raw = [name for name in dir(kind) if name.startswith('_raw_saved_')]
+    raw.sort(key=lambda name: name not in ('_raw_saved_input', '_raw_saved_self'))
+    return tuple((name, name.removeprefix('_raw')) for name in raw)
+
+
+def peek(node: Any, slot: tuple[str, str]) -> Any:
+    """Return what a node saved, or None if it is overwritten, freed or in the care of hooks."""
+    try:
+        if _SHOWS_HOOKS:
+            is_hooked = getattr(getattr(node, slot[0]), 'unpack_hook', True)
+            return None if is_hooked else getattr(node, slot[1])
+        # Unpacking would make a checkpoint replay, which starts hooks.
+        return None if slot in node.metadata else _refusing_new_hooks(getattr, node, slot[1])
+    except RuntimeError:
+        return None
+
+
+def replace_saved(node: Any, slot: tuple[str, str] | int, pack: Callable, unpack: Callable) -> None:
+    """Hand one saved tensor to hooks, unless others have it. A number is a custom function's."""
+    try:
+        if isinstance(slot, int):
+            node._raw_saved_tensors[slot].register_hooks(pack, unpack)
+        else:
+            getattr(node, slot[0]).register_hooks(pack, unpack)
+            if not _SHOWS_HOOKS:
+                node.metadata[slot] = True
+    except RuntimeError:
+        pass
+
+
+def has_output_hooks(module: torch.nn.Module) -> bool:
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )

@@ -9,11 +9,12 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from .core.checks import activation_name
+from .activations import activation_name
 from .fusion import unfuse
-from .layers.base import ActivatedNorm
-from .layers.batch_norm import NaiveSyncBatchNorm
+from .layers.base import ActivatedNorm, BatchStatisticsNorm
+from .layers.batch_norm import NaiveSyncBatchNorm, SynchronisedBatchNorm
 from .layers.deconv import SyncND, SyncNDConv2d
+from .layers.encoding import EncodingSyncBatchNorm
 from .layers.instance_norm import FusedInstanceNorm
 from .openmmlab.registry import LAYERS
 
@@ -23,6 +24,8 @@ _PLAIN_FORWARDS = (
     nn.SyncBatchNorm.forward,
     _InstanceNorm.forward,
     ActivatedNorm.forward,
+    FusedInstanceNorm.forward,
+    EncodingSyncBatchNorm.forward,
 )
 _ACTIVATIONS: dict[str, Callable[[float], nn.Module]] = {
     'relu': lambda _: nn.ReLU(),
@@ -52,6 +55,8 @@ def _hand_over_state(old: _NormBase, new: _NormBase) -> None:
 
 
 def _dimensions(layer: nn.Module) -> int | None:
+    if len(getattr(layer, 'input_ranks', ())) == 4:
+        return getattr(layer, 'source_dimensions', None)
     for count in (1, 2, 3):
         if isinstance(
             layer, (getattr(nn, f'BatchNorm{count}d'), getattr(nn, f'InstanceNorm{count}d'))
@@ -78,7 +83,7 @@ def _target_class(norm_cfg: Mapping[str, Any]) -> Any:
 
 def _converted(old: _NormBase, target: Any, options: dict[str, Any]) -> ActivatedNorm:
     dimensions = _dimensions(old)
-    if issubclass(target, NaiveSyncBatchNorm):
+    if issubclass(target, SynchronisedBatchNorm):
         target = LAYERS.get(f'naiveSyncBN{dimensions}d', NaiveSyncBatchNorm)
     elif issubclass(target, FusedInstanceNorm):
         target = LAYERS[f'fusedIN{dimensions}d']
@@ -108,7 +113,7 @@ def convert(model: nn.Module, norm_cfg: Mapping[str, Any]) -> nn.Module:
     kind = _InstanceNorm if issubclass(target, _InstanceNorm) else _BatchNorm
     replacements: dict[nn.Module, nn.Module] = {}
     for path, layer in model.named_modules():
-        if not isinstance(layer, kind):
+        if not isinstance(layer, kind) and not (kind is _BatchNorm and isinstance(layer, BatchStatisticsNorm)):
             continue
         is_lazy = isinstance(layer, nn.modules.lazy.LazyModuleMixin)
         if type(layer).forward in _PLAIN_FORWARDS and not is_lazy and not layer._modules:

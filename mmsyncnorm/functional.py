@@ -8,12 +8,17 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import core
+from .activations import activation_name
 from .compat import is_compiling
-from .core.checks import activation_name, check_input, make_options
+from .core import ordering
+from .core.checks import check_input, check_positions, make_options
 from .core.inversion import Inversion, Overwriting
-from .core.replicas import normalize_replica
+from .core.plan import FixedNorm
+from .core.replicas import run_replica
+from .exchange import groups
 from .exchange.ranks import SyncGroup, group_exchange, sync_group_of
 from .exchange.replicas import slot_from_queues
+from .layers.abn import one_parameter
 from .ops import Options, State
 
 __all__ = [
@@ -39,6 +44,11 @@ _EVERY_RANK = SyncGroup()
 class AllReduce(torch.autograd.Function):
     """``AllReduce.apply(tensor)`` is the differentiable sum over all ranks."""
 
+    @classmethod
+    def apply(cls, tensor: Tensor) -> Tensor:
+        ordering.before_exchange()
+        return super().apply(tensor)
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
@@ -53,11 +63,10 @@ class AllReduce(torch.autograd.Function):
 
 
 def _batch_options(
-    training: bool, momentum: float, eps: float, activation: str, slope: float
+    training: bool, momentum: float, eps: float, activation: str, param: float | None
 ) -> Options:
     if momentum is None:
         raise ValueError('momentum=None needs a count of batches. Pass a number, or use the layer.')
-    param = None if activation_name(activation) == ACT_ELU else slope
     return make_options(activation, param, eps, momentum, training)
 
 
@@ -80,16 +89,21 @@ def inplace_abn(
     momentum: float = 0.1,
     eps: float = 1e-5,
     activation: str = ACT_LEAKY_RELU,
-    slope: float = 0.01,
+    slope: float | None = None,
+    *,
+    activation_param: float | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Batch norm and activation that save their output for backward. ``x`` is left as it is.
+
+    ``slope``, or ``activation_param``, is the leaky slope (0.01) or ELU's alpha (1).
 
     Returns:
         The output, and the two buffers, which training updates in place.
     """
     state = State(weight, bias, running_mean, running_var)
-    options = _batch_options(training, momentum, eps, activation, slope)
-    y = core.normalize(x, state, options, inversion=_inversion_of(weight))
+    param = one_parameter(slope, activation_param)
+    options = _batch_options(training, momentum, eps, activation, param)
+    y = core.run(x, state, FixedNorm(options, None, _inversion_of(weight)))
     return y, running_mean, running_var
 
 
@@ -103,25 +117,45 @@ def inplace_abn_sync(
     momentum: float = 0.1,
     eps: float = 1e-5,
     activation: str = ACT_LEAKY_RELU,
-    slope: float = 0.01,
-    equal_batches: bool = True,
+    slope: float | None = None,
+    equal_batches: bool | groups.Group = True,
+    *,
+    activation_param: float | None = None,
+    group: groups.Group = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """:func:`inplace_abn` over all ranks. The result is exact whatever ``equal_batches`` says."""
+    """:func:`inplace_abn` over the ranks of ``group``, by default all.
+
+    The result is exact whatever ``equal_batches`` says. A group may stand in its place, which is
+    where inplace_abn 1.x has it.
+    """
+    if equal_batches not in (True, False, None):
+        if group is not None:
+            raise TypeError('The process group is given twice. Pass it as group= alone.')
+        group = equal_batches  # type: ignore[assignment]
     state = State(weight, bias, running_mean, running_var)
-    options = _batch_options(training, momentum, eps, activation, slope)
-    sync_group = (
-        None if not training else _EVERY_RANK if is_compiling() else sync_group_of(weight, 0)
-    )
-    y = core.normalize(x, state, options, sync_group, inversion=_inversion_of(weight))
+    param = one_parameter(slope, activation_param)
+    options = _batch_options(training, momentum, eps, activation, param)
+    if group is None and is_compiling():
+        sync_group = _EVERY_RANK
+    else:
+        group = groups.checked(group)
+        sync_group = sync_group_of(weight, groups.key_of(group))
+    y = core.run(x, state, FixedNorm(options, sync_group, _inversion_of(weight)))
     return y, running_mean, running_var
 
 
-def _over_replicas(
-    x: Tensor, state: State, options: Options, extra: dict, sync: bool, inversion: Inversion | None
-) -> Tensor:
-    if not (sync and options.batch_statistics):
-        return core.normalize(x, state, options, inversion=inversion)
-    return normalize_replica(slot_from_queues(extra), x, lambda: (state, options), None, inversion)
+def _encoding_options(
+    training: bool, momentum: float, eps: float, activation: str, slope: float
+) -> Options:
+    """In PyTorch-Encoding the slope is leaky ReLU's alone."""
+    param = None if activation_name(activation) == ACT_ELU else slope
+    return _batch_options(training, momentum, eps, activation, param)
+
+
+def _over_replicas(x: Tensor, state: State, norm: FixedNorm, extra: dict, sync: bool) -> Tensor:
+    if not (sync and norm.settings.batch_statistics):
+        return core.run(x, state, norm)
+    return run_replica(slot_from_queues(extra), x, state, norm)
 
 
 def syncbatchnorm(
@@ -144,9 +178,9 @@ def syncbatchnorm(
     of workers) and ``worker_queues``. A worker's has ``is_master=False``, ``master_queue`` and its
     own ``worker_queue``.
     """
-    options = _batch_options(training, momentum, eps, activation, slope)
+    options = _encoding_options(training, momentum, eps, activation, slope)
     state = State(gamma, beta, running_mean, running_var)
-    return _over_replicas(x, state, options, extra, sync, None)
+    return _over_replicas(x, state, FixedNorm(options), extra, sync)
 
 
 def inp_syncbatchnorm(
@@ -171,10 +205,11 @@ def inp_syncbatchnorm(
             'inp_syncbatchnorm cannot overwrite an expanded tensor, or a leaf that requires grad. '
             'Pass x.clone(), or use syncbatchnorm.'
         )
-    options = _batch_options(training, momentum, eps, activation, slope)
+    options = _encoding_options(training, momentum, eps, activation, slope)
     state = State(gamma, beta, running_mean, running_var)
     inversion = Overwriting(_inversion_of(gamma) or Inversion())
-    return inversion.overwrite(x, _over_replicas(x.clone(), state, options, extra, sync, inversion))
+    norm = FixedNorm(options, None, inversion)
+    return inversion.overwrite(x, _over_replicas(x.clone(), state, norm, extra, sync))
 
 
 def instance_norm(
@@ -194,7 +229,10 @@ def instance_norm(
     ]
     own = bool(use_input_stats)
     options = make_options(ACT_NONE, None, eps, momentum or 0.0, own, per_sample=own)
-    return core.normalize(input, State(*given), options)
+    if own:
+        check_input(input)
+        check_positions(input)
+    return core.run(input, State(*given), FixedNorm(options))
 
 
 class InstanceNormNVFuserFunction:

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from mmsyncnorm.compat import lazy_clone
+from mmsyncnorm.core import plan
 from mmsyncnorm.ops import _C, Passes, backends, piecewise
 from mmsyncnorm.ops.native import NativePasses
 
@@ -80,5 +81,8 @@ def use(name):
         yield _gpu()
         return
     backend = _backend(name) if isinstance(name, str) else name
-    with mock.patch.multiple(backends, backend_for=lambda device: backend, _plans={}):
+    with (
+        mock.patch.multiple(backends, backend_for=lambda device: backend, _plans={}),
+        mock.patch.object(plan, '_plans', {}),
+    ):
         yield _gpu() if name == 'gpu-reference' else torch.device('cpu')

@@ -19,6 +19,7 @@ FAMILIES = {
     **SYNCHRONISED,
     'local in-place': partial(mmsyncnorm.InPlaceABN, 4),
     'instance': partial(mmsyncnorm.FusedInstanceNorm2d, 4, affine=True, track_running_stats=True),
+    'group': partial(mmsyncnorm.FusedGroupNorm, 2, 4, activation='silu'),
 }
 
 

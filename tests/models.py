@@ -8,8 +8,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from truth import error
 
-from mmsyncnorm import convert, core, fuse
-from mmsyncnorm.activations import ACTIVATIONS
+from mmsyncnorm import convert, fuse
+from mmsyncnorm.core.clock import clock
+from mmsyncnorm.fusion.stand_in import FusedCall
 
 
 class Checkpointed(nn.Module):
@@ -26,13 +27,14 @@ def fused_copy(model, recompute=True, norm='naiveSyncBN2d'):
 
 
 def fused_calls(model, *inputs):
-    """Return what each call of the core did besides normalising."""
-    with mock.patch.object(core, 'normalize', wraps=core.normalize) as spy:
+    """Return what the kernels did besides normalising, in a copy's second step."""
+    model = copy.deepcopy(model)
+    model(*inputs)
+    clock.ticks += 1  # As the backward that would follow.
+    real = FusedCall._activate
+    with mock.patch.object(FusedCall, '_activate', autospec=True, side_effect=real) as spy:
         model(*inputs)
-    calls = [(call.args[2].activation, call.args[4] is not None) for call in spy.call_args_list]
-    return [
-        'add ' * adds + ACTIVATIONS[activation].name for activation, adds in calls if activation
-    ]
+    return [str(call.args[0].pattern).replace(' + ', ' ') for call in spy.call_args_list]
 
 
 def flat(tensors):

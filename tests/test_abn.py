@@ -6,11 +6,13 @@ from unittest import mock
 import backends
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from benchmarks.measure import allocated
 from benchmarks.models import STACK_NORMS, stack
-from mmcv.cnn import ConvModule
+from mmcv.cnn import ConvModule, build_norm_layer
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from truth import (
     ACTIVATIONS,
     KERNEL_TYPES,
@@ -28,7 +30,7 @@ from truth import (
 
 from mmsyncnorm import InPlaceABN, InPlaceABNSync, functional
 from mmsyncnorm.compat import lazy_clone
-from mmsyncnorm.core.inversion import Inversion
+from mmsyncnorm.core import inversion
 
 
 def saves_output(layer, x):
@@ -46,7 +48,7 @@ def test_every_activation_and_rank(every_backend, activation, dtype):
             x = arrange(torch.randn(shape) + training).to(every_backend, dtype)
             layer = randomised(InPlaceABN(shape[1], activation=activation)).to(every_backend)
             check_step(layer.train(training), x)
-            invertible = lazy_clone is not None and activation in ('none', 'leaky_relu')
+            invertible = bool(lazy_clone and training and activation in ('none', 'leaky_relu'))
             assert saves_output(layer, x) == invertible
 
 
@@ -90,26 +92,64 @@ def test_the_weights_are_checked_at_every_step_and_the_log_says_so_once(caplog):
     assert saves_output(layer, x)
 
 
-def test_a_gpu_goes_by_an_earlier_step_except_at_first_and_after_a_load():
-    layer = InPlaceABN(1)
+@pytest.fixture
+def as_on_a_gpu():
+    """Counts the waits that a GPU would have."""
+    real = inversion._judge_all
+    with (
+        mock.patch.object(inversion, 'reading_is_free', lambda _: False),
+        mock.patch.object(inversion, '_judge_all', wraps=real) as waits,
+    ):
+        yield waits
 
-    def answers(*amplifications):
-        return [layer.inversion.judge_late(torch.tensor(a), 30) for a in amplifications]
 
-    assert answers(1, 1, 99, 99, 25, 1, 1) == [True, True, True, False, False, False, True]
-    layer.load_state_dict(layer.state_dict())
-    assert answers(99) == [False]
+JUMPS = {
+    'a weight to 0': lambda layer: layer.weight.data[1].zero_(),
+    'a bias to 100': lambda layer: layer.bias.data[2].fill_(100),
+    'a new weight': lambda layer: setattr(layer, 'weight', nn.Parameter(torch.full([4], 1e-5))),
+    'a checkpoint': lambda layer: layer.load_state_dict({'bias': torch.full([4], 99.0)}, False),
+}
 
 
-def test_a_weight_that_jumps_to_zero_unnoticed_gives_finite_gradients(every_backend):
-    layer = randomised(InPlaceABN(4)).to(every_backend)
-    layer.weight.data[:2], layer.bias.data[0] = 0, 0
-    keep_anyway = mock.patch.object(Inversion, 'keep', lambda self, y, table: y.clone())
-    for dtype in KERNEL_TYPES:
-        x = torch.randn(4, 4, 5, 5).to(every_backend, dtype).requires_grad_()
-        with keep_anyway:
-            found = results(layer, layer(x), {'dx': x}, torch.randn_like(x))
-        assert found['dx'].isfinite().all() and found['dweight'].abs().max() < 100
+@backends.needs_copy_on_write
+@pytest.mark.parametrize('jump', JUMPS)
+@pytest.mark.parametrize('runs_backward', [True, False])
+def test_a_gpu_judges_the_parameters_before_the_step_that_uses_them(
+    as_on_a_gpu, jump, runs_backward
+):
+    layers, x = [randomised(InPlaceABN(4)) for _ in range(3)], torch.randn(8, 4, 6, 6).bfloat16()
+    for _ in range(2):
+        for layer in layers:
+            assert saves_output(layer, x)
+        if runs_backward:
+            check_step(layers[0], x)
+    JUMPS[jump](layers[1])
+    assert [saves_output(layer, x) for layer in layers] == [True, False, True]
+    check_step(layers[1], x)
+
+
+@backends.needs_copy_on_write
+def test_a_gpu_waits_once_a_step_for_all_layers(as_on_a_gpu):
+    model, x = stack(InPlaceABN, 4), torch.randn(2, 4, 6, 6)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for expected in (8, 1, 1):  # At first, each layer has to hear how much its input varies.
+        as_on_a_gpu.reset_mock()
+        model(x).sum().backward()
+        optimizer.step()
+        assert as_on_a_gpu.call_count == expected
+
+
+@backends.needs_copy_on_write
+def test_a_gpu_keeps_an_input_that_hardly_varies(as_on_a_gpu):
+    layer = randomised(InPlaceABN(16))
+    for _ in range(2):
+        check_step(layer, (torch.randn(4, 16, 8, 8) * 1e-5).bfloat16())
+
+
+def test_running_statistics_are_never_inverted(device):
+    layer = InPlaceABN(16).to(device).eval()
+    nn.init.ones_(layer.bias)
+    check_step(layer, (torch.randn(8, 16, 8, 8) * 0.01).to(device, torch.bfloat16))
 
 
 USES = {
@@ -160,6 +200,55 @@ def test_arguments():
     assert 'bn.running_var' in block.state_dict() and block.conv.bias is None
 
 
+def test_a_config_names_the_activation_and_python_has_inplace_abns():
+    for name, kind in (('inplaceABN', InPlaceABN), ('inplaceABNSync', InPlaceABNSync)):
+        key, layer = build_norm_layer({'type': name}, 4)
+        assert key == 'bn' and isinstance(layer, kind) and isinstance(layer, _BatchNorm)
+        assert not layer.has_activation and kind(4).activation == 'leaky_relu'
+        assert not isinstance(kind(4), _BatchNorm) and build_norm_layer({'type': kind}, 4)[0] == 'bn'
+        with pytest.raises(ValueError, match="Add activation='leaky_relu'"):
+            build_norm_layer({'type': name, 'slope': 0.2}, 4)
+
+
+@pytest.mark.parametrize('kind', [InPlaceABN, InPlaceABNSync])
+def test_the_order_of_arguments_before_inplace_abn_1_1_is_refused(kind):
+    with pytest.raises(TypeError, match="got 'identity'. Pass activation"):
+        kind(3, 1e-5, 0.1, True, 'identity')
+
+
+def test_the_functions_parameter_by_position_and_by_either_name():
+    x, nothing = torch.randn(6, 4), (None,) * 4
+    expected = F.batch_norm(x.double(), None, None, training=True)
+    for function in (functional.inplace_abn, functional.inplace_abn_sync):
+        for alpha, arguments, keywords in [
+            (0.5, [0.5], {}),
+            (0.5, [], {'activation_param': 0.5}),
+            (0.5, [], {'slope': 0.5}),
+            (1.0, [], {}),
+        ]:
+            y = function(x, *nothing, True, 0.1, 1e-5, 'elu', *arguments, **keywords)[0]
+            assert error(y, F.elu(expected, alpha)) < 1e-5
+
+
+def in_groups_of_ones_own(rank, xs):
+    group = [dist.new_group(ranks) for ranks in ([0, 1], [2])][rank // 2]
+    arguments = xs[rank], None, None, None, None, True, 0.1, 1e-5, 'identity', 0.01
+    layer = InPlaceABNSync(4, activation='identity')
+    layer.set_group(group)
+    return [
+        functional.inplace_abn_sync(*arguments, group)[0],
+        functional.inplace_abn_sync(*arguments, group=group)[0],
+        layer(xs[rank]).detach(),
+    ]
+
+
+def test_a_group_is_honoured_wherever_inplace_abn_has_it(ranks):
+    x = torch.randn(9, 4) + torch.arange(9)[:, None]
+    expected = torch.cat([F.batch_norm(part, None, None, training=True) for part in x.split(6)])
+    for found in zip(*ranks(3).run(in_groups_of_ones_own, x.split(3))):
+        assert error(torch.cat(found), expected) < 1e-5
+
+
 def call_function(function, layer, x, dy, **options):
     x = x.clone().requires_grad_()
     before = x.detach().clone()
@@ -175,7 +264,7 @@ def call_function(function, layer, x, dy, **options):
 @pytest.mark.parametrize('training', [True, False])
 def test_the_functions(function, affine, training):
     x, dy = torch.randn(2, 5, 4, 6)
-    for activation, param in ((functional.ACT_LEAKY_RELU, 0.3), (functional.ACT_ELU, 1)):
+    for activation, param in ((functional.ACT_LEAKY_RELU, 0.3), (functional.ACT_ELU, 0.3)):
         layer = InPlaceABN(4, affine=affine, activation=activation, activation_param=param)
         expected = expected_step(randomised(layer).train(training), x, dy)
         found = call_function(function, layer, x, dy, activation=activation, slope=0.3)

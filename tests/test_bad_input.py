@@ -56,7 +56,7 @@ def test_bad_tensors(family, case):
         ('running_mean', torch.ones(4).double(), TypeError, 'running_mean is torch.float64'),
         ('running_mean', torch.ones(4, device='meta'), RuntimeError, 'running_mean is on meta'),
         ('eps', 0, ValueError, 'eps must be positive in training'),
-        ('activation', 'gelu', ValueError, "Unknown activation 'gelu'. Use"),
+        ('activation', 'mish', ValueError, "Unknown activation 'mish'. Use"),
     ],
 )
 def test_bad_state(family, name, value, kind, message):

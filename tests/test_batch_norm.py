@@ -12,6 +12,7 @@ from torch import nn
 from truth import (
     ACTIVATIONS,
     KERNEL_TYPES,
+    MORE_ACTIVATIONS,
     TOLERANCE,
     assert_unchanged,
     channels_last,
@@ -21,6 +22,7 @@ from truth import (
     snapshot,
     step,
     torch_twin,
+    with_residual,
 )
 
 from mmsyncnorm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
@@ -47,7 +49,7 @@ def test_shapes_and_layouts(every_backend, dtype, last):
         assert found['y'].stride() == found['dx'].stride() == x.stride()
 
 
-@pytest.mark.parametrize('activation', ACTIVATIONS)
+@pytest.mark.parametrize('activation', ACTIVATIONS + MORE_ACTIVATIONS)
 @pytest.mark.parametrize('training', [True, False])
 def test_activations_with_and_without_a_residual(every_backend, activation, training):
     for dtype in KERNEL_TYPES:
@@ -279,14 +281,14 @@ def test_no_grad_and_inference_mode(device):
 
 
 @pytest.mark.parametrize('training', [True, False])
-@pytest.mark.parametrize('activation', ACTIVATIONS)
+@pytest.mark.parametrize('activation', ACTIVATIONS + MORE_ACTIVATIONS)
 def test_second_derivatives(training, activation):
     x, residual = torch.randn(2, 3, 2, 4, dtype=torch.float64).unbind()
     layer = layer_for(x, activation=activation).double().train(training)
     inputs = x.requires_grad_(), residual.requires_grad_(), layer.weight, layer.bias
     for function in (
         lambda x, *_: layer(x),
-        lambda x, residual, *_: layer.normalize(x, activation, 0.2, residual),
+        lambda x, residual, *_: with_residual(layer, x, residual),
     ):
         assert torch.autograd.gradcheck(function, inputs)
         assert torch.autograd.gradgradcheck(function, inputs)
@@ -307,9 +309,8 @@ def test_second_derivatives_whose_parts_cancel(dtype, has_residual):
         return torch.autograd.grad(slope, inputs, direction.to(x.dtype))
 
     expected = second(twin, x.double(), dy.double())  # So large a residual keeps the ReLU open.
-    found = second(
-        lambda x: layer.normalize(x, 'relu' if has_residual else 'none', 0, residual), x, dy
-    )
+    layer.activation = 'relu' if has_residual else 'none'
+    found = second(lambda x: with_residual(layer, x, residual) if has_residual else layer(x), x, dy)
     for ours, truth in zip(found, expected):
         assert ours.dtype == dtype and error(ours, truth) < TOLERANCE[dtype]
 

@@ -156,15 +156,14 @@ def test_checkpointing_around_a_graph_moves_buffers_and_the_freezing_schedule_on
 @pytest.mark.parametrize('name', ['normalize', 'sync_normalize'])
 @pytest.mark.parametrize('case', ['training', 'eval', 'instance'])
 def test_opcheck(name, case):
-    x, residual, dy = (channels_last(t) for t in torch.randn(3, 3, 4, 5, 6))
+    x, dy = (channels_last(t) for t in torch.randn(2, 3, 4, 5, 6))
     weight, bias = torch.randn(4, requires_grad=True), torch.randn(4, requires_grad=True)
     options = make_options('relu', None, 1e-5, 0.1, case != 'eval', False, case == 'instance')
     buffers = torch.zeros(4), torch.ones(4), torch.tensor(0) if case == 'training' else None
-    arguments = x.requires_grad_(), weight, bias, residual.requires_grad_(), *buffers, 0, *options
+    arguments = x.requires_grad_(), weight, bias, *buffers, 0, *options
     forward = getattr(torch.ops.mmsyncnorm, name)
     torch.library.opcheck(forward, arguments)
-    y, table, *_ = forward(*arguments)
-    saved = [tensor.detach() for tensor in (x, table, y, weight, bias)]
+    saved = [tensor.detach() for tensor in (x, forward(*arguments)[1], weight, bias)]
     backward = getattr(torch.ops.mmsyncnorm, f'{name}_backward')
     torch.library.opcheck(backward, (dy, *saved, [True, True, False], 0, *options))
 

@@ -60,7 +60,7 @@ def test_shared_synchronised_and_unusual_layers():
     assert model[0] is model[1] and type(model[0]) is mmsyncnorm.NaiveSyncBatchNorm2d
     assert not isinstance(model[2], nn.SyncBatchNorm) and type(model[3]) is Doubled
     assert error(model(x), stock(x)) < 1e-6
-    assert type(convert(shared, {'type': 'inplaceABN'})) is InPlaceABN
+    assert isinstance(convert(shared, {'type': 'inplaceABN'}), InPlaceABN)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_bad_configs_leave_the_model_alone(cfg, message):
 def activated_model():
     return randomised(
         nn.Sequential(
-            ConvModule(3, 4, 1, norm_cfg={'type': 'inplaceABN', 'slope': 0.3}, act_cfg=None),
+            ConvModule(3, 4, 1, norm_cfg={'type': 'inplaceABN', 'activation': 'leaky_relu', 'slope': 0.3}, act_cfg=None),
             ConvModule(4, 4, 1, norm_cfg={'type': 'naiveSyncBN2d', 'activation': 'elu'}),
             ConvModule(4, 4, 3, norm_cfg={'type': 'fusedIN2d', 'activation': 'relu'}, act_cfg=None),
             ConvModule(4, 4, 3, conv_cfg={'type': 'SyncNDConv2d'}, norm_cfg={'type': 'SyncND'}),
@@ -122,7 +122,7 @@ def run_hook(model, /, **config):
 
 
 def test_the_hook_refuses_what_drops_an_activation():
-    cfg = {'norm_cfg': {'type': 'inplaceABNSync'}}
+    cfg = {'norm_cfg': {'type': 'inplaceABNSync', 'activation': 'leaky_relu'}}
     for model, config, message in [
         (ConvModule(3, 4, 1, **cfg), {'sync_bn': 'torch'}, 'sync_bn would drop'),
         (ConvModule(3, 4, 1, efficient_conv_bn_eval=True, **cfg), {}, 'efficient_conv_bn_eval'),
@@ -130,11 +130,6 @@ def test_the_hook_refuses_what_drops_an_activation():
     ]:
         with pytest.raises(ValueError, match=f'{message}.*revert'):
             run_hook(model, **config)
-
-
-def test_the_hook_names_activations_before_an_add():
-    (message,) = run_hook(resnet(18, norm=InPlaceABN)[5:7]).warning.call_args.args
-    assert 'weights: 5.norms.1, 6.downsample.1, 6.norms.1. Give' in message
 
 
 def pretrained_resnet18():

@@ -1,4 +1,4 @@
-"""fuse() changes neither results nor keys nor hooks, and leaves alone what it cannot prove."""
+"""fuse() changes neither results nor keys nor hooks, and fuses what it has seen to be safe."""
 
 import copy
 import gc
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from benchmarks.measure import allocated
 from benchmarks.resnet import Block, resnet
-from mmcv.cnn import ConvModule
+from mmcv.cnn import ConvModule, HSwish, Swish
 from models import assert_same_training, fused_calls, fused_copy
 from replicas import data_parallel
 from torch import nn
@@ -19,8 +19,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from truth import error, randomised
 
-from mmsyncnorm import FusedInstanceNorm2d, convert, fuse, revert
+from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, convert, fuse, revert
 from mmsyncnorm.core import recompute
+from mmsyncnorm.fusion.norm_fusion import VERIFIED_STEPS
 
 
 class Custom(nn.Module):
@@ -76,7 +77,8 @@ FLOWS = {
     'function': (lambda m, h, x: F.leaky_relu(m.bn(h), 0.2), ['leaky_relu']),
     'method': (lambda m, h, x: m.bn(h).relu_(), ['relu']),
     'elu': (lambda m, h, x: F.elu(m.skip(m.bn(h)), alpha=0.5), ['elu']),
-    'twice': (lambda m, h, x: torch.relu(m.bn(h)) * F.elu(m.bn(x)), ['relu', 'elu']),
+    'twice': (lambda m, h, x: torch.relu(m.bn(h)) * F.relu(m.bn(x)), ['relu', 'relu']),
+    'twice, differently': (lambda m, h, x: torch.relu(m.bn(h)) * F.elu(m.bn(x)), []),
     'add': (lambda m, h, x: m.relu(m.bn(h) + x), ['add relu']),
     'add on the right': (lambda m, h, x: torch.relu_(x + m.bn(h)), ['add relu']),
     'add its input': (lambda m, h, x: F.elu(torch.add(m.bn(h), h), inplace=True), ['add elu']),
@@ -94,45 +96,92 @@ FLOWS = {
     'add a number': (lambda m, h, x: m.relu(m.bn(h) + 1), []),
     'add itself': (lambda m, h, x: m.relu((out := m.bn(h)) + out), []),
     'add into the shortcut': (add_into_the_shortcut, []),
-    'negative slope after an add': (lambda m, h, x: F.leaky_relu(m.bn(h) + x, -1.0), []),
+    'negative slope after an add': (lambda m, h, x: F.leaky_relu(m.bn(h) + x, -1.0), ['add leaky_relu']),
     'used twice': (lambda m, h, x: F.relu(out := m.bn(h)) * out, []),
     'once without activation': (lambda m, h, x: m.relu(m.bn(h)) * m.bn(x), []),
-    'kept on the module': (keep_the_output, []),
-    'statement': (activate_as_a_statement, []),
+    'kept on the module': (keep_the_output, ['relu']),
+    'statement': (activate_as_a_statement, ['relu']),
     'no gradients': (norm_without_gradients, []),
-    'other activation': (lambda m, h, x: F.gelu(m.bn(h)), []),
-    'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, []),
+    'other activation': (lambda m, h, x: F.mish(m.bn(h)), []),
+    'other activation in place': (lambda m, h, x: F.mish(m.bn(h), inplace=True), []),
+    'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, ['relu']),
     'steered by type': (
         lambda m, h, x: F.elu(out) if torch.is_tensor(out := m.bn(h)) else F.relu(out),
+        ['elu'],
+    ),
+    'shape unpacked': (lambda m, h, x: m.relu(out := m.bn(h)).view(*out.shape), ['relu']),
+    'shape read first': (
+        lambda m, h, x: ((out := m.bn(h)).size(1) + out.dim()) * m.relu(out),
+        ['relu'],
+    ),
+    'dropout that is off': (lambda m, h, x: m.relu(F.dropout2d(m.bn(h), 0.0)), ['relu']),
+    'checkpointed': (
+        lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=True),
+        ['relu'],
+    ),
+    'checkpointed up to the add': (
+        lambda m, h, x: m.relu(checkpoint(lambda h: m.bn(h) + h, h, use_reentrant=True)),
         [],
     ),
-    'checkpointed': (
+    'checkpointed, not reentrant': (
         lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=False),
         [],
     ),
+    'checkpointed activation': (
+        lambda m, h, x: checkpoint(lambda h: F.relu(h).sin(), m.bn(h), use_reentrant=False),
+        [],
+    ),
 }
-
-
-@pytest.mark.parametrize('recomputes', [True, False])
-@pytest.mark.parametrize('flow', FLOWS)
-def test_a_users_own_block(flow, recomputes):
-    model, x = randomised(Custom(flow)), torch.randn(3, 4, 5, 5)
-    fused = fused_copy(model, recomputes)
-    assert not fused.calls
-    assert fused_calls(copy.deepcopy(fused), x) == FLOWS[flow][1]
-    for training in (True, False):
-        assert_same_training(
-            fused.train(training), model.train(training), x, flow != 'checkpointed'
+SPELLINGS = {
+    'silu': [
+        *(nn.SiLU(), nn.SiLU(inplace=True), Swish()),
+        *(lambda z: z.mul(z.sigmoid()), lambda z: z.mul_(z.sigmoid()), lambda z: z.sigmoid() * z),
+    ],
+    'gelu': [nn.GELU(), F.gelu],
+    'gelu_tanh': [nn.GELU('tanh')],
+    'relu6': [F.relu6, nn.ReLU6(), nn.ReLU6(inplace=True)],
+    'hardswish': [
+        *(nn.Hardswish(), nn.Hardswish(inplace=True), HSwish(), HSwish(inplace=True)),
+        lambda z: z.mul(F.relu6(z + 3.0).div_(6.0)),  # As timm has it.
+    ],
+    'elu': [nn.ELU(0.5), nn.ELU(inplace=True)],
+    'leaky_relu': [nn.LeakyReLU(0.2), nn.LeakyReLU(-0.5), lambda z: F.leaky_relu_(z, 0.3)],
+}
+for name, spellings in SPELLINGS.items():
+    for number, act in enumerate(spellings):
+        FLOWS[f'{name} {number}'] = lambda m, h, x, act=act: act(m.bn(h * 3)), [name]
+        FLOWS[f'add {name} {number}'] = (
+            lambda m, h, x, act=act: act(m.bn(h) + x) + x.mul_(2),
+            [f'add {name}'],
         )
-    assert len(fused.calls) == 2 and type(getattr(fused, 'kept', x)) is torch.Tensor
+
+
+@pytest.mark.parametrize('flow', FLOWS)
+def test_a_users_own_block(flow):
+    x = torch.randn(3, 4, 5, 5)
+    for recomputes, is_frozen in ((True, False), (False, False), (True, True)):
+        model = randomised(Custom(flow))
+        model.bn.requires_grad_(not is_frozen)
+        fused = fused_copy(model, recomputes)
+        assert not fused.calls and fused_calls(fused, x) == FLOWS[flow][1]
+        for training in (False, False) if is_frozen else (True, True, False, False):
+            assert_same_training(
+                fused.train(training), model.train(training), x, 'checkpointed' not in flow
+            )
+        for _ in range(2):
+            with torch.no_grad():
+                assert error(fused(x), model(x)) < 1e-5
+        assert len(fused.calls) == len(model.calls)
+        assert error(getattr(fused, 'kept', x), getattr(model, 'kept', x)) < 1e-5
 
 
 @pytest.mark.parametrize('norm', ['naiveSyncBN2d', 'inplaceABNSync', 'encodingSyncBN'])
 def test_a_resnet_on_every_back_end(device, norm):
     model = randomised(resnet(18)[:7]).to(device)
     fused, x = fused_copy(model, norm=norm), torch.randn(2, 3, 24, 24, device=device)
-    assert fused_calls(copy.deepcopy(fused), x) == ['relu'] + ['relu', 'add relu'] * 3
-    assert_same_training(fused, model, x)
+    assert fused_calls(fused, x) == ['relu'] + ['relu', 'add relu'] * 3
+    for _ in range(2):
+        assert_same_training(fused, model, x)
 
 
 def test_conv_modules_in_any_order_and_with_their_flags():
@@ -157,18 +206,30 @@ def test_instance_norm():
 
 
 def test_the_log_says_what_was_fused_and_why_the_rest_was_not():
-    flows = 'add in place', 'used twice', 'steered by data'
+    flows = 'add in place', 'used twice', 'broadcast add', 'other activation'
     model = convert(nn.Sequential(*map(Custom, flows)), {'type': 'naiveSyncBN2d'})
     with mock.patch('mmsyncnorm.fusion.print_log') as log:
         fuse(model.append(nn.BatchNorm2d(4)))
+        assert not log.called
+        for _ in range(2):
+            model(torch.randn(3, 4, 5, 5))
+    assert log.call_count == 1
     for line in (
         'fused 0.bn + add + relu',
         'left 0.other_bn: it is the residual of an add',
-        'left 1.bn: its output is used 2 times',
-        'left 2.bn: Custom.forward cannot be followed without data',
-        'left 3: BatchNorm2d is not ours',
+        'left 1.bn: its output is also used by mul',
+        'left 1.other_bn: it has not run',
+        'left 2.bn: the add after it broadcasts',
+        'left 3.bn: no activation follows (next: mish)',
+        'left 4: BatchNorm2d is not converted',
     ):
         assert line in log.call_args.args[0]
+
+
+def test_the_log_names_activations_before_an_add():
+    with mock.patch('mmsyncnorm.fusion.print_log') as log:
+        fuse(resnet(18, norm=InPlaceABN)[5:7])(torch.randn(2, 64, 4, 4))
+    assert 'weights: 5.norms.1, 6.norms.1, 6.downsample.1. Take' in log.call_args.args[0]
 
 
 @pytest.mark.parametrize('name', ['', 'bn', 'relu'])
@@ -205,23 +266,12 @@ def test_flags_and_submodules_may_change_afterwards(monkeypatch):
         assert_same_training(fused, model, x)
 
 
-def test_a_branch_that_no_trace_saw_is_right_or_raises(monkeypatch):
-    model, x = randomised(Custom('module')), torch.randn(3, 4, 5, 5)
-    fused = fused_copy(model)
-    assert_same_training(fused, model, x)
-    monkeypatch.setitem(FLOWS, 'module', (lambda m, h, x: 2 * m.bn(h)[:, :, 1:].tanh(), None))
-    assert_same_training(fused, model, x)
-    monkeypatch.setitem(FLOWS, 'module', FLOWS['used twice'])
-    with pytest.raises(RuntimeError, match='used twice, which fuse'):
-        fused(x)
-
-
 def test_copies_parts_replicas_and_reverting():
     model, x = randomised(resnet(18)[:6]), torch.randn(4, 3, 16, 16)
     fused = fuse(fused_copy(model))  # Fusing again changes nothing.
     assert list(fused.state_dict()) == list(model.state_dict())
     for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
-        assert len(fused_calls(copy.deepcopy(other), x)) == 5
+        assert len(fused_calls(other, x)) == 5
         assert_same_training(other, copy.deepcopy(model), x)
     assert error(fused[:2](x), model[:2](x)) < 1e-5
     for y, shard in zip(data_parallel(copy.deepcopy(fused), x.split(2)), x.split(2)):
@@ -260,8 +310,11 @@ def test_a_long_chain_is_remade_once_and_nothing_outlives_its_graph():
         *(Block([(64, 64, 1, 1)] * 2, nn.Conv2d, nn.BatchNorm2d) for _ in range(blocks))
     )
     fused, x = fused_copy(model), torch.randn(2, 64, 3, 3)
-    with backends.spy_on('repeat') as spy:
+    for _ in range(VERIFIED_STEPS):
         fused(x).sum().backward()
+    loss = fused(x).sum()
+    with backends.spy_on('repeat') as spy:
+        loss.backward()
     assert 2 * blocks - 3 <= spy.call_count < 2 * blocks
     inputs = []
     fused[5].convs[0].register_forward_hook(

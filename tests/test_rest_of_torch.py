@@ -125,9 +125,10 @@ def test_fake_tensors():
         assert model.eval()(mode.from_tensor(X)).shape == X.shape
 
 
-# Where torch.func can run torch's own layer: when no buffer moves.
+# Where torch.func can run torch's own layer: when no buffer moves. Its group norm cannot be mapped
+# in channels-last.
 STATELESS = {
-    **{name: lambda name=name: make(name).eval() for name in FAMILIES},
+    **{name: lambda name=name: make(name).eval() for name in FAMILIES if name != 'group'},
     'untracked': lambda: NaiveSyncBatchNorm2d(4, track_running_stats=False, activation='elu'),
     'untracked in-place': lambda: InPlaceABN(4, track_running_stats=False),
     'untracked instance': lambda: FusedInstanceNorm2d(4, affine=True),

@@ -4,9 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from mmsyncnorm.core import function
+from mmsyncnorm.core.plan import begin
+
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 6e-3, torch.float64: 1e-10}
 KERNEL_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 ACTIVATIONS = ['none', 'relu', 'leaky_relu', 'elu']
+MORE_ACTIVATIONS = ['silu', 'gelu', 'gelu_tanh', 'relu6', 'hardswish']
+KINKS = {'relu6': (0, 6), 'hardswish': (-3, 3)}
 BUFFERS = ('running_mean', 'running_var', 'num_batches_tracked', 'running_cov_isqrt')
 
 
@@ -32,14 +37,19 @@ def randomised(layer, seed=0):
 def activate(z, activation, param):
     if activation in ('none', 'identity'):
         return z
-    return F.relu(z) if activation == 'relu' else getattr(F, activation)(z, param)
+    if activation == 'gelu_tanh':
+        return F.gelu(z, approximate='tanh')
+    return getattr(F, activation)(z, *[param] * (activation in ('leaky_relu', 'elu')))
 
 
 def torch_twin(layer, dims):
     """Return torch's float64 layer with the same settings and state."""
-    kind = 'BatchNorm' if isinstance(layer, nn.modules.batchnorm._BatchNorm) else 'InstanceNorm'
-    settings = layer.eps, layer.momentum, layer.affine, layer.track_running_stats
-    twin = getattr(nn, f'{kind}{max(dims - 2, 1)}d')(layer.num_features, *settings).double()
+    if isinstance(layer, nn.GroupNorm):
+        twin = nn.GroupNorm(layer.num_groups, layer.num_channels, layer.eps, layer.affine).double()
+    else:
+        kind = 'Instance' if isinstance(layer, nn.modules.instancenorm._InstanceNorm) else 'Batch'
+        settings = layer.eps, layer.momentum, layer.affine, layer.track_running_stats
+        twin = getattr(nn, f'{kind}Norm{max(dims - 2, 1)}d')(layer.num_features, *settings).double()
     if layer.bias is None:
         twin.bias = None
     twin.load_state_dict(layer.state_dict())
@@ -58,12 +68,21 @@ def results(layer, y, inputs, dy):
     return found
 
 
+def with_residual(layer, x, residual):
+    """Run the kernels as fusion does for an add, whatever the layouts are."""
+    x, plan, state, exchange = begin(x, layer._state(), layer)
+    sums = None if exchange is None else plan.exchange_moments(x.detach(), exchange)
+    coefficients = plan.passes.find_coefficients(plan.options, x, sums, state)
+    call = plan, state, exchange, None, None, coefficients, None, None
+    return function.apply(x, state.weight, state.bias, plan.passes.conform(residual), call)
+
+
 def step(layer, x, dy, residual=None):
     x = x.detach().requires_grad_()
     if residual is None:
         return results(layer, layer(x), {'dx': x}, dy)
     residual = residual.detach().requires_grad_()
-    y = layer.normalize(x, layer.activation, layer.activation_param, residual)
+    y = with_residual(layer, x, residual)
     return results(layer, y, {'dx': x, 'dresidual': residual}, dy)
 
 
@@ -76,7 +95,8 @@ def expected_step(layer, x, dy, residual=None):
         inputs['dresidual'] = residual.detach().cpu().double().requires_grad_()
         z = z + inputs['dresidual']
     if layer.has_activation:
-        dy.masked_fill_((z.abs() < 1e-4).to(dy.device), 0)
+        for kink in KINKS.get(layer.activation, [0]):
+            dy.masked_fill_(((z - kink).abs() < 1e-4).to(dy.device), 0)
     y = activate(z, layer.activation, layer.activation_param)
     return results(twin, y, inputs, dy.cpu().double().contiguous())
 

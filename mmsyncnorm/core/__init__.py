@@ -1,68 +1,61 @@
-"""The one computation behind every batch and instance layer."""
+"""The one computation behind every batch, instance and group layer."""
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..compat import is_compiling, is_exporting, is_under_torch_func
-from ..exchange.ranks import SyncGroup, is_distributed
+from ..compat import is_compiling, is_exporting, is_transformed, is_under_torch_func, is_wrapper
+from ..exchange.ranks import is_distributed
 from ..log import warn_once
-from ..ops import Options, State
-from . import custom_operators, function, steps, torch_operators
+from ..ops import State
+from . import custom_operators, function, torch_operators
 from .checks import check_input, check_state
-from .inversion import Inversion
+from .plan import Norm, begin
 
 
 @custom_operators.entry_point
-def normalize(
-    x: Tensor,
-    state: State,
-    options: Options,
-    sync_group: SyncGroup | None = None,
-    residual: Tensor | None = None,
-    inversion: Inversion | None = None,
-) -> Tensor:
-    """Return ``act(xhat * weight + bias [+ residual])``, pooled over ``sync_group``."""
+def run(x: Tensor, state: State, norm: Norm) -> Tensor:
+    """Return ``activation(xhat * weight + bias)``."""
     if is_compiling():
-        return _compile(x, state, options, sync_group, residual)
-    if torch_operators.is_needed(x):
-        return _trace(x, state, options, sync_group, residual)
-    x, passes = steps.prepare(x, options)
-    if not passes.accepts(state, options):
-        check_state(x, state, options)
-    if residual is not None:
-        residual = passes.conform(residual)
-    exchange = None if sync_group is None else sync_group.exchange()
-    options = steps.options_for(exchange, options)
-    state = steps.once_per_step(state, options)
-    if not torch.is_grad_enabled():
-        return steps.forward(passes, options, x, state, exchange, residual)[0]
-    job = function.make_job((passes, options, state, exchange, None, None))
-    if inversion is not None and residual is None:
-        job = job.with_inversion(inversion, x)
-    return function.apply(x, state[0], state[1], residual, job)
+        return _run_as_operators(x, state, norm)
+    if type(x) is not Tensor and isinstance(x, Tensor) and not is_wrapper(x):
+        return _run_on_a_subclass(x, state, norm)
+    if type(x) is not Tensor or x.is_meta or is_transformed():
+        return _run_as_operators(x, state, norm)
+    x, plan, state, exchange = begin(x, state, norm)
+    if norm.fusion is not None:
+        return norm.fusion.run(norm, x, plan, state, exchange)
+    return function.run(x, plan, state, exchange, norm.inversion)
 
 
-def _compile(
-    x: Tensor, state: State, options: Options, sync_group: SyncGroup | None, residual: Tensor | None
-) -> Tensor:
+def _run_on_a_subclass(x: Tensor, state: State, norm: Norm) -> Tensor:
+    """The subclass sees one operation, and wraps its result as it would any other."""
+
+    def norm_layer(x: Tensor) -> Tensor:
+        return run(x, state, norm)
+
+    if has_torch_function_unary(x):
+        return handle_torch_function(norm_layer, (x,), x)
+    return norm_layer(x.as_subclass(Tensor))
+
+
+def _run_as_operators(x: Tensor, state: State, norm: Norm) -> Tensor:
+    """For compilers, tracers and tensors with no plain memory."""
     check_input(x)
-    check_state(x, state, options)
-    wants_standard = is_exporting() or is_under_torch_func()
-    if wants_standard and (sync_group is None or not is_distributed()):
-        return torch_operators.normalize(x, state, options, residual)
-    return custom_operators.normalize(x, state, options, sync_group, residual)
-
-
-def _trace(
-    x: Tensor, state: State, options: Options, sync_group: SyncGroup | None, residual: Tensor | None
-) -> Tensor:
-    check_input(x)
+    description = norm.describe(x, state)
+    options, state = description.options, description.select(state)
+    sync_group = norm.sync_group if description.is_synchronised else None
     if not torch.jit.is_tracing():  # There each comparison of sizes would warn.
         check_state(x, state, options)
-    if x.is_meta or sync_group is None or sync_group.exchange() is None:
-        if not x.is_meta:
-            warn_once("torch.func, forward-mode autograd and tracers run torch's own norm kernels.")
-        return torch_operators.normalize(x, state, options, residual)
-    if torch_operators.is_transformed() or not custom_operators.IS_AVAILABLE:
+    if is_compiling():
+        is_local = sync_group is None or not is_distributed()
+        if is_local and (is_exporting() or is_under_torch_func()):
+            return torch_operators.run(x, state, options)
+    elif x.is_meta:
+        return torch_operators.run(x, state, options)
+    elif sync_group is None or sync_group.exchange() is None:
+        warn_once("torch.func, forward-mode autograd and tracers run torch's own norm kernels.")
+        return torch_operators.run(x, state, options)
+    elif is_transformed() or not custom_operators.IS_AVAILABLE:
         raise torch_operators.across_ranks_error()
-    return custom_operators.normalize(x, state, options, sync_group, residual)
+    return custom_operators.run(x, state, options, sync_group)

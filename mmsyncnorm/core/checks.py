@@ -1,26 +1,14 @@
 """Refuses bad options and tensors, before any buffer moves or any rank is kept waiting."""
 
 import math
-from functools import lru_cache
 
 import torch
 from torch import Tensor
 
-from ..activations import NUMBERS
-from ..compat import is_compiling
+from ..activations import ACTIVATIONS, LEAKY_RELU, number_of
 from ..ops.options import CUMULATIVE, Options, State
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-
-
-def activation_name(activation: str) -> str:
-    name = activation.lower() if isinstance(activation, str) else None
-    if name != 'identity' and name not in NUMBERS:
-        raise ValueError(
-            f"Unknown activation {activation!r}. Use 'none' (or 'identity'), 'relu', 'leaky_relu' "
-            "or 'elu'."
-        )
-    return name
 
 
 def number(name: str, value: float) -> float:
@@ -34,37 +22,11 @@ def number(name: str, value: float) -> float:
 
 
 def activation_param_of(activation: str, param: float | None) -> float:
-    if param is None:
-        return 1.0 if activation == 'elu' else 0.01
-    return number('The slope or activation_param', param)
-
-
-def _make_options(
-    activation: str,
-    activation_param: float | None,
-    eps: float,
-    momentum: float | None,
-    batch_statistics: bool,
-    rank_weighted: bool,
-    per_sample: bool,
-) -> Options:
-    name = activation_name(activation)
-    if number('eps', eps) < 0 or (batch_statistics and eps == 0):
-        raise ValueError(f'eps must be positive in training and at least 0 in eval, got {eps}.')
-    if momentum is not None and number('momentum', momentum) < 0:
-        raise ValueError(f'momentum must be at least 0, or None for an average. Got {momentum}.')
-    return Options(
-        0 if name == 'identity' else NUMBERS[name],
-        activation_param_of(name, activation_param),
-        float(eps),
-        CUMULATIVE if momentum is None else float(momentum),
-        bool(batch_statistics),
-        rank_weighted,
-        per_sample,
-    )
-
-
-cached_options = lru_cache(256)(_make_options)
+    if param is not None:
+        return number('The slope or activation_param', param)
+    # Without a parameter of its own it gets the slope's, for those who switch to leaky_relu later.
+    row = ACTIVATIONS[number_of(activation)]
+    return (row if row.parameter else ACTIVATIONS[LEAKY_RELU]).default_param
 
 
 def make_options(
@@ -75,10 +37,21 @@ def make_options(
     batch_statistics: bool,
     rank_weighted: bool = False,
     per_sample: bool = False,
+    pooled_channels: int = 1,
 ) -> Options:
-    """Made at every call, since users change a layer's attributes after building it."""
-    return (_make_options if is_compiling() else cached_options)(
-        activation, activation_param, eps, momentum, batch_statistics, rank_weighted, per_sample
+    if number('eps', eps) < 0 or (batch_statistics and eps == 0):
+        raise ValueError(f'eps must be positive in training and at least 0 in eval, got {eps}.')
+    if momentum is not None and number('momentum', momentum) < 0:
+        raise ValueError(f'momentum must be at least 0, or None for an average. Got {momentum}.')
+    return Options(
+        number_of(activation),
+        activation_param_of(activation, activation_param),
+        float(eps),
+        CUMULATIVE if momentum is None else float(momentum),
+        bool(batch_statistics),
+        rank_weighted,
+        per_sample,
+        pooled_channels,
     )
 
 
@@ -139,17 +112,24 @@ def check_state(x: Tensor, state: State, options: Options) -> None:
         raise ValueError('Eval needs running_mean and running_var. Pass them, or train.')
     if state.batches is not None:
         check_device('num_batches_tracked', state.batches, x)
-        if state.batches.dtype != torch.int64 or state.batches.numel() != 1:
-            raise TypeError(
-                f'num_batches_tracked must be one int64, got {state.batches.dtype} of shape '
-                f'{tuple(state.batches.shape)}. Convert it with .long().'
+        if state.batches.numel() != 1:
+            raise ValueError(
+                f'num_batches_tracked must be one number, got shape {tuple(state.batches.shape)}. '
+                'Set it to torch.tensor(0).'
             )
 
 
-def single_value_error(shape: torch.Size, per_sample: bool) -> ValueError:
-    what = 'spatial element' if per_sample else 'value per channel'
-    cure = 'a larger input' if per_sample else 'a larger batch, several ranks'
+def single_value_error(shape: torch.Size) -> ValueError:
     return ValueError(
-        f'Expected more than 1 {what} when training, got input size {shape}. One value has no '
-        f'variance: use {cure} or eval mode.'
+        f'Expected more than 1 value per channel when training, got input size {shape}. One value '
+        'has no variance: use a larger batch, several ranks or eval mode.'
     )
+
+
+def check_positions(x: Tensor) -> None:
+    """For instance norm with each sample's own statistics."""
+    if not torch.jit.is_tracing() and math.prod(x.shape[2:]) == 1:
+        raise ValueError(
+            f'Expected more than 1 spatial element when training, got input size {x.shape}. One '
+            'value has no variance: use a larger input or eval mode.'
+        )

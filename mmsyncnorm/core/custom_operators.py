@@ -15,7 +15,7 @@ from ..exchange.ranks import LayerExchange, SyncGroup, is_distributed, sync_grou
 from ..ops import Options, Saved, State, passes_for
 from ..ops.options import coefficient_rows
 from ..ops.passes import memory_format_of
-from . import steps
+from .plan import FixedNorm, begin, plan_for
 
 IS_AVAILABLE = hasattr(torch.library, 'custom_op')
 _OPTIONS = (
@@ -23,13 +23,12 @@ _OPTIONS = (
     'bool rank_weighted, bool per_sample, int pooled_channels'
 )
 _FORWARD = (
-    '(Tensor x, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? running_mean, '
-    f'Tensor? running_var, Tensor? batches, SymInt group, {_OPTIONS}) '
-    '-> (Tensor, Tensor, Tensor, Tensor, Tensor)'
+    '(Tensor x, Tensor? weight, Tensor? bias, Tensor? running_mean, Tensor? running_var, '
+    f'Tensor? batches, SymInt group, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)'
 )
 _BACKWARD = (
-    '(Tensor dy, Tensor x, Tensor table, Tensor? output, Tensor? weight, Tensor? bias, '
-    f'bool[] needs, SymInt group, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)'
+    '(Tensor dy, Tensor x, Tensor coefficients, Tensor? weight, Tensor? bias, bool[] needs, '
+    f'SymInt group, {_OPTIONS}) -> (Tensor, Tensor, Tensor)'
 )
 
 
@@ -38,8 +37,8 @@ def entry_point(function: Function) -> Function:
     return function if IS_AVAILABLE else never_compiled(function)
 
 
-def _link(weight: Tensor | None, group: int) -> LayerExchange | None:
-    return None if group < 0 else sync_group_of(weight, group).exchange()
+def _norm(weight: Tensor | None, group: int, *options: Any) -> FixedNorm:
+    return FixedNorm(Options(*options), None if group < 0 else sync_group_of(weight, group))
 
 
 def _or_empty(tensors: Any, like: Tensor) -> tuple[Tensor, ...]:
@@ -50,55 +49,49 @@ def _empty_like_output(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=memory_format_of(x))
 
 
-def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    weight, bias, residual, *buffers, group = arguments[:7]
-    options, exchange = Options(*arguments[7:]), _link(weight, group)
-    options = steps.options_for(exchange, options)
-    x, passes = steps.prepare(x, options)
-    buffers = [None if buffer is None else buffer.clone() for buffer in buffers]
-    state = steps.once_per_step(State(weight, bias, *buffers), options)
-    residual = None if residual is None else passes.conform(residual)
-    y, table = steps.forward(passes, options, x, state, exchange, residual)
+def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple:
+    buffers = [None if buffer is None else buffer.clone() for buffer in rest[:3]]
+    x, plan, state, exchange = begin(x, State(weight, bias, *buffers), _norm(weight, *rest[3:]))
+    y, coefficients = plan.forward(x, state, exchange, False)
+    moved = [new if old is None else new.to(old.dtype) for old, new in zip(rest, buffers)]  # type: ignore[union-attr]
     # One type for every back end, since a compiled graph may be cached for another machine.
-    return y, table.double(), *_or_empty(buffers, x)
+    return y, coefficients.double(), *_or_empty(moved, x)
 
 
-def _forward_shapes(x: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    stats = x.size(1) * (x.size(0) if Options(*arguments[7:]).per_sample else 1)
-    table = x.new_empty((coefficient_rows(False), stats), dtype=torch.float64)
-    buffers = [None if buffer is None else torch.empty_like(buffer) for buffer in arguments[3:6]]
-    return _empty_like_output(x), table, *_or_empty(buffers, x)
+def _forward_shapes(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple:
+    stats = x.size(1) * (x.size(0) if Options(*rest[4:]).per_sample else 1)
+    coefficients = x.new_empty((coefficient_rows(False), stats), dtype=torch.float64)
+    buffers = [None if buffer is None else torch.empty_like(buffer) for buffer in rest[:3]]
+    return _empty_like_output(x), coefficients, *_or_empty(buffers, x)
 
 
-def _backward(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    output, weight, bias, needs, group = arguments[:5]
-    options, exchange = Options(*arguments[5:]), _link(weight, group)
-    options = steps.options_for(exchange, options)
-    passes = passes_for(x, options.per_sample)
-    saved = Saved(passes.conform(x), table, None if output is None else passes.conform(output))
+def _backward(dy: Tensor, x: Tensor, coefficients: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    weight, bias, needs = rest[:3]
+    norm = _norm(weight, *rest[3:])
+    plan = plan_for(x, State(), norm)
+    exchange = None if norm.sync_group is None else norm.sync_group.exchange()
+    plan = plan.on_one_rank if exchange is None else plan
+    saved = Saved(plan.passes.conform(x), coefficients)
     types = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None
-    gradients = steps.backward(
-        passes, options, saved, passes.conform(dy), exchange, types, needs[0]
-    )
-    return _or_empty(gradients, x)
+    gradients = plan.backward(saved, plan.passes.conform(dy), exchange, types, needs[0])
+    return _or_empty(gradients[:3], x)
 
 
-def _backward_shapes(dy: Tensor, x: Tensor, table: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    output, weight, bias, needs = arguments[:4]
+def _backward_shapes(dy: Tensor, x: Tensor, coefficients: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    weight, bias, needs = rest[:3]
     gradients = (
         _empty_like_output(x) if needs[0] else None,
         weight.new_empty(weight.shape) if needs[1] else None,
         bias.new_empty(bias.shape) if needs[2] else None,
-        None if output is None else _empty_like_output(x),
     )
     return _or_empty(gradients, x)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple) -> None:
-    x, weight, bias, residual = inputs[:4]
-    ctx.save_for_backward(x, output[1], None if residual is None else output[0], weight, bias)
+    x, weight, bias = inputs[:3]
+    ctx.save_for_backward(x, output[1], weight, bias)
     ctx.mark_non_differentiable(*output[1:])
-    ctx.settings = inputs[7:]
+    ctx.settings = inputs[6:]
 
 
 def define(name: str, function: Callable, schema: str, shapes: Callable, is_ordered: bool) -> Any:
@@ -112,7 +105,7 @@ def define(name: str, function: Callable, schema: str, shapes: Callable, is_orde
     return operator
 
 
-def _define_normalize(name: str, is_ordered: bool) -> None:
+def _define_with_backward(name: str, is_ordered: bool) -> None:
     backward = define(f'{name}_backward', _backward, _BACKWARD, _backward_shapes, is_ordered)
 
     def differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -126,8 +119,8 @@ def _define_normalize(name: str, is_ordered: bool) -> None:
 
 
 if IS_AVAILABLE:
-    _define_normalize('normalize', is_ordered=False)
-    _define_normalize('sync_normalize', is_ordered=True)
+    _define_with_backward('normalize', is_ordered=False)
+    _define_with_backward('sync_normalize', is_ordered=True)
 
 
 @constant_when_compiling
@@ -139,14 +132,12 @@ def may_be_ordered() -> bool:
     return translator is None or translator.output.is_root_tracer()
 
 
-def normalize(
-    x: Tensor, state: State, options: Options, sync_group: SyncGroup | None, residual: Tensor | None
-) -> Tensor:
+def run(x: Tensor, state: State, options: Options, sync_group: SyncGroup | None) -> Tensor:
     operators = torch.ops.mmsyncnorm
     operator = operators.sync_normalize if sync_group and may_be_ordered() else operators.normalize
     group = -1 if sync_group is None else sync_group.group_key
     weight, bias, *buffers = state
-    y, _, *moved = operator(x, weight, bias, residual, *buffers, group, *options)
+    y, _, *moved = operator(x, weight, bias, *buffers, group, *options)
     if options.batch_statistics:
         for buffer, value in zip(buffers, moved):
             if buffer is not None:

@@ -1,4 +1,4 @@
-"""The autograd function that every batch and instance layer runs."""
+"""The one autograd function of the batch, instance and group layers."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,55 +6,46 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..activations import LEAKY_RELU
+from ..activations import ACTIVATIONS, NONE
 from ..compat import direct_apply, lazy_clone, never_compiled
 from ..exchange.ranks import LayerExchange
-from ..ops import Options, Passes, Saved, State
-from ..ops.options import GradientTypes, maker
+from ..ops import Saved, State
+from ..ops.options import SCALE, Gradients, GradientTypes, maker
 from . import inversion as inverting
-from . import recompute, second_order, steps
+from . import second_order
+from .clock import clock
 from .inversion import Inversion
+from .plan import Plan
 
-make_saved = maker(Saved)
+# What backward works from. A frozen layer has running statistics and no parameter's gradient.
+FROM_INPUT, FROM_OUTPUT, FROZEN = range(3)
+# The positions of the saved tensors that may give way to a recipe.
+OUTPUT_SLOT, RESIDUAL_SLOT = 1, 2
 
 
-class Job(NamedTuple):
-    """A call's arguments that need no gradient, and what it does to save and restore tensors."""
+class Record(NamedTuple):
+    """What forward leaves for backward, besides the saved tensors."""
 
-    passes: Passes
-    options: Options
+    plan: Plan
     state: State
     exchange: LayerExchange | None
-    inversion: Inversion | None = None
-    handle: Tensor | None = None
+    coefficients: Tensor
+    works: int  # FROM_INPUT, FROM_OUTPUT or FROZEN.
+    has_residual: bool = False
+    handle: Tensor | None = None  # Where an input that was not kept stands in the graph.
 
-    def with_inversion(self, inversion: Inversion | None, x: Tensor) -> 'Job':
-        tensors = x, self.state.weight, self.state.bias
-        needs_backward = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-        # Recomputation saves as much, and is exact for any weight.
-        is_wanted = inversion is not None and needs_backward and recompute.current() is None
-        if not is_wanted or not inverting.is_possible(self.options):
-            return self
-        return Job(*self[:4], inversion, inverting.make_handle(x) if x.requires_grad else None)
-
-    def pack(self, x: Tensor, y: Tensor, table: Tensor, residual: Tensor | None) -> tuple:
-        """Return the four tensors to save. The weight is there for autograd's version check."""
-        kept = None if self.inversion is None else self.inversion.keep(y, table)
-        if kept is not None:
-            # The table's shape tells which tensor this is, even after a checkpoint's replay.
-            return kept, table[None], None, self.state.weight
-        scope = recompute.current()
-        is_dropped = scope and scope.offer(y, self.passes, self.options, table, x, residual)
-        if residual is not None and self.options.activation == LEAKY_RELU and not is_dropped:
-            y = (lazy_clone or torch.clone)(y)  # torch's own lets the model overwrite its output.
-        return x, table, None if residual is None else y, self.state.weight
-
-    def unpack(self, tensors: Sequence[Tensor]) -> Saved:
-        values, table, output, _ = tensors
-        conform, from_output = self.passes.conform, table.dim() == 3
-        output = None if output is None else conform(output)
-        return make_saved(
-            (conform(values), table[0] if from_output else table, output, from_output, None)
+    def saved(self, tensors: Sequence[Tensor]) -> Saved:
+        """Saved-tensor hooks may give tensors back in another layout."""
+        values, output, residual, _ = tensors
+        conform = self.plan.passes.conform
+        return _make_saved(
+            (
+                conform(values),
+                self.coefficients,
+                None if output is None else conform(output),
+                self.works == FROM_OUTPUT,
+                None if residual is None else conform(residual),
+            )
         )
 
     def gradient_types(self, needs_weight: bool, needs_bias: bool) -> GradientTypes:
@@ -66,11 +57,24 @@ class Job(NamedTuple):
 
     def differentiable(self, saved: Saved, dy: Tensor, types: GradientTypes) -> second_order.Shard:
         if saved.from_output:
-            saved = inverting.recover_input(saved, self.options, self.handle)
+            saved = inverting.recover_input(saved, self.plan.options, self.handle)
         return second_order.Shard(saved, self.state, dy, types)
 
 
+_make_saved, _make_record = maker(Saved), maker(Record)
+
+
 class Normalization(torch.autograd.Function):
+    """Besides the tensors with gradients, forward takes one tuple, which is quicker to pass:
+
+    - the plan, the state and the exchange;
+    - the inversion and its handle, if the layer may keep its output in place of its input;
+    - the coefficients, if the statistics are done and only the map is left;
+    - a tensor that is to become the output;
+    - tensors that stand for the norm's own output and for its sum with the residual. They become
+      further outputs, so that a use of them still leads to this one node and its one exchange.
+    """
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -78,34 +82,124 @@ class Normalization(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         residual: Tensor | None,
-        job: Job,
-    ) -> Tensor:
-        passes, options, state, exchange, inversion, _ = ctx.job = job
-        y, table = steps.forward(
-            passes, options, x, state, exchange, residual, inversion is not None
-        )
-        ctx.save_for_backward(*job.pack(x, y, table, residual))
-        return y
+        call: tuple,
+    ) -> Any:
+        plan, state, exchange, inversion, handle, coefficients, into, earlier = call
+        if coefficients is None:
+            y, coefficients = plan.forward(x, state, exchange, inversion is not None)
+        else:
+            y = plan.passes.repeat(plan.options, x, coefficients, residual)
+        if into is not None:
+            into.data, y = y, into
+        needs, adds = ctx.needs_input_grad, residual is not None
+        works = FROM_INPUT
+        if plan.output_is_enough and not (plan.options.batch_statistics or needs[1] or needs[2]):
+            works = FROZEN
+            if plan.options.activation != NONE and (needs[0] or needs[3]):
+                ctx.save_for_backward(None, _kept(y, plan), None, None)
+        elif adds and plan.output_is_enough:
+            ctx.save_for_backward(x, _kept(y, plan) if True in needs else y, None, weight)
+        else:
+            kept = None if inversion is None else inversion.keep(y, coefficients, state, plan.options)
+            works = FROM_INPUT if kept is None else FROM_OUTPUT
+            # The weight is there for autograd's check of versions.
+            ctx.save_for_backward(x if kept is None else kept, None, residual, weight)
+        ctx.record = _make_record((plan, state, exchange, coefficients, works, adds, handle))
+        ctx.recipes = None
+        if earlier is None:
+            return y
+        ctx.set_materialize_grads(False)
+        return y, *earlier
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return differentiate(ctx.job, ctx.needs_input_grad, ctx.saved_tensors, dy)
+    def backward(ctx: Any, dy: Tensor, *earlier: Tensor | None) -> tuple[Tensor | None, ...]:
+        clock.ticks += 1
+        record, needs = ctx.record, ctx.needs_input_grad
+        is_plain = record.works == FROZEN and record.plan.options.activation == NONE
+        tensors = _NOTHING if is_plain else ctx.saved_tensors
+        if earlier and (dy is None or earlier[0] is not None or earlier[1] is not None):
+            gradients = _differentiate_with_other_uses(record, needs, tensors, dy, *earlier)
+        else:
+            gradients = _differentiate(record, needs, tensors, dy)
+        if ctx.recipes:  # They hold the input, and the graph outlives its backward.
+            for recipe in ctx.recipes:
+                recipe.made = None
+            ctx.recipes.clear()
+        return *gradients, None
 
 
-def differentiate(
-    job: Job, needs: Sequence[bool], tensors: Sequence[Tensor], dy: Tensor
-) -> tuple[Tensor | None, ...]:
-    """Takes the saved tensors, since a checkpoint lets them be unpacked only once."""
-    passes, options, _, exchange, _, _ = job
-    needs_input, needs_weight, needs_bias, _, _ = needs
-    saved, types = job.unpack(tensors), job.gradient_types(needs_weight, needs_bias)
+_NOTHING = (None,) * 4
+
+
+def _kept(y: Tensor, plan: Plan) -> Tensor:
+    return y if plan.output_is_guarded else (lazy_clone or torch.clone)(y)
+
+
+def _differentiate(record: Record, needs: Sequence[bool], tensors: Any, dy: Tensor) -> Gradients:
+    plan, _, exchange, coefficients, works, has_residual, _ = record
+    passes, options = plan.passes, plan.options
+    if works == FROZEN:
+        output = None if tensors[OUTPUT_SLOT] is None else passes.conform(tensors[OUTPUT_SLOT])
+        if not second_order.is_needed(dy):
+            dy = passes.arrange(dy)
+            return passes.frozen_gradients(options, coefficients, output, dy, has_residual)
+        gated = dy if output is None else _gate(record, tensors, dy)
+        scale = coefficients[SCALE].view(-1, *[1] * (dy.dim() - 2))
+        return gated * scale, None, None, gated if has_residual else None
+    saved, types = record.saved(tensors), record.gradient_types(needs[1], needs[2])
     if second_order.is_needed(dy):
-        shard = job.differentiable(saved, dy, types)
-        return *second_order.gradients([shard], options, exchange)[0], None
-    dy = passes.arrange(dy)
-    return *steps.backward(passes, options, saved, dy, exchange, types, needs_input), None
+        shard = record.differentiable(saved, dy, types)
+        return second_order.gradients([shard], options, exchange)[0]
+    return plan.backward(saved, passes.arrange(dy), exchange, types, needs[0])
+
+
+def _gate(record: Record, tensors: Any, dy: Tensor) -> Tensor:
+    """Multiply by the activation's derivative, outside the kernels."""
+    plan = record.plan
+    row, param = ACTIVATIONS[plan.options.activation], plan.options.activation_param
+    if tensors[OUTPUT_SLOT] is not None:
+        assert row.gate_by_output is not None
+        return row.gate_by_output(tensors[OUTPUT_SLOT].detach(), dy, param)
+    if torch.is_grad_enabled() and row.gate_by_output is None:
+        raise RuntimeError(
+            f"A fused norm's output was used both by {row.name} and elsewhere, so this step has no "
+            'second derivatives. Run the forward again: the norm is no longer fused.'
+        )
+    saved, plain = record.saved(tensors), plan.without_activation().options
+    with torch.no_grad():
+        z = plan.passes.repeat(plain, saved.values, record.coefficients, saved.residual)
+    return row.gate_by_input(z, dy, param)
+
+
+def _differentiate_with_other_uses(
+    record: Record,
+    needs: Sequence[bool],
+    tensors: Any,
+    dy: Tensor | None,
+    grad_plain: Tensor | None,
+    grad_sum: Tensor | None,
+) -> Gradients:
+    plan = record.plan
+    total = torch.zeros_like(plan.blank) if dy is None else _gate(record, tensors, dy)
+    grad_residual = total = total if grad_sum is None else total + grad_sum
+    total = total if grad_plain is None else total + grad_plain
+    plain = record._replace(plan=plan.without_activation(), has_residual=False)
+    dx, weight, bias, _ = _differentiate(plain, needs, (tensors[0], None, None, None), total)
+    return dx, weight, bias, grad_residual if record.has_residual else None
 
 
 apply = direct_apply(Normalization)
-make_job = maker(Job)
+
+
+def run(
+    x: Tensor, plan: Plan, state: State, exchange: LayerExchange | None, inversion: Inversion | None
+) -> Tensor:
+    """Run a layer with no help from fusion."""
+    if not torch.is_grad_enabled():
+        return plan.forward(x, state, exchange, False)[0]
+    handle = None
+    if inversion is not None:
+        inversion, handle = inverting.offer(inversion, x, state, plan.options)
+    call = plan, state, exchange, inversion, handle, None, None, None
+    return apply(x, state[0], state[1], None, call)

@@ -1,151 +1,232 @@
-"""Drops the outputs of our layers wherever autograd would save them, and remakes them in backward.
+"""Drops our layers' outputs where autograd has saved them, and makes them again in backward.
 
-Autograd checks no versions under saved-tensor hooks, so the checks are ours.
+A recipe hangs on the node of the output that it makes. Each norm then looks at the nodes that led
+to its own input, and hands the recipe to those that saved such an output. Autograd checks no
+versions of a tensor that it no longer holds, so the checks are ours.
 """
 
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat import is_replaying, never_compiled, top_saved_tensors_hooks
-from ..log import warn_once
-from ..ops import Options, Passes
+from ..compat import (
+    is_capturing,
+    never_compiled,
+    peek,
+    replace_saved,
+    saved_slots,
+    subclasses_ignored,
+    version_of,
+)
+from ..host_copy import host_reads_allowed
+from .function import FROM_INPUT, Normalization, Record
 
 # A block's output is made from the previous block's. A chain is remade once and held until its
 # backward, so its length bounds that memory.
 LONGEST_CHAIN = 8
+_OUR_NODE = Normalization._backward_cls  # type: ignore[attr-defined]
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Kept:
-    __slots__ = ('tensor', 'version')
-    depth = 0
-
-    def __init__(self, tensor: Tensor) -> None:
-        # Detached, since an operation that saves its own output would otherwise never be freed.
-        self.tensor = tensor if tensor.is_leaf else tensor.detach()
-        self.version = tensor._version
-
-    def value(self) -> Tensor:
-        if self.tensor._version != self.version:
-            raise RuntimeError(
-                'One of the variables needed for gradient computation has been modified by an '
-                f'inplace operation: a tensor of shape {tuple(self.tensor.shape)} is at version '
-                f'{self.tensor._version}, not {self.version}. Make that operation out of place.'
-            )
-        return self.tensor
+class OverwrittenError(RuntimeError):
+    def __init__(self, tensor: Tensor, version: int) -> None:
+        super().__init__(
+            'One of the variables needed for gradient computation has been modified by an inplace '
+            f'operation: a tensor of shape {tuple(tensor.shape)} is at version '
+            f'{version_of(tensor)}, not {version}. Make that operation out of place.'
+        )
 
 
 class Recipe:
-    """Lives, with what it has made, until the last node that saved it has run."""
+    """Lives, with what it has made, until the backward of the norm that it starts from.
 
-    def __init__(
-        self, passes: Passes, options: Options, table: Tensor, *sources: 'Kept | Recipe'
-    ) -> None:
-        self.passes, self.options, self.table, self.sources = passes, options, table, sources
-        self.depth: int = 1 + max(source.depth for source in sources)
-        self.made: Tensor | None = None
+    Attributes:
+        version: Of the output, when the recipe was true.
+        verify: If set, it is told whether a saved output still equals the recipe, since a write
+            through ``.data`` moves no version. It returns whether to drop that output.
+    """
 
-    def value(self) -> Tensor:
+    __slots__ = ('__weakref__', 'depth', 'made', 'verify', 'version')
+    depth: int
+    made: Tensor | None
+    verify: Callable[[bool], bool] | None
+    version: int
+
+    def make(self, keeps: bool) -> Tensor:
+        """Return a new tensor. With ``keeps``, the recipes that it needs keep what they made."""
+        raise NotImplementedError
+
+    def pack(self, _: Tensor) -> 'Recipe':
+        return self
+
+    @never_compiled
+    def unpack(self) -> Tensor:
         if self.made is None:
-            with torch.no_grad():
-                x, *rest = (source.value() for source in self.sources)
-                x, residual = self.passes.conform(x), self.passes.conform(rest[0]) if rest else None
-                self.made = self.passes.repeat(self.options, x, self.table, residual)
+            self.made = self.make(True)
         return self.made
 
 
-class Known(NamedTuple):
-    reference: weakref.ref
-    version: int
-    packed: Kept | Recipe
+class Kept(Recipe):
+    """A tensor that autograd holds anyway."""
+
+    __slots__ = ('tensor',)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.version, self.depth = tensor, version_of(tensor), 0
+
+    def make(self, keeps: bool) -> Tensor:
+        return self.unpack().detach().clone()
+
+    def unpack(self) -> Tensor:
+        if version_of(self.tensor) != self.version:
+            raise OverwrittenError(self.tensor, self.version)
+        return self.tensor
 
 
-class Scope:
-    """One forward's knowledge of which tensors are saved already, and which can be remade."""
+class FromNorm(Recipe):
+    __slots__ = ('record', 'residual', 'x', 'x_version')
 
-    def __init__(self) -> None:
-        self.known: dict[int, Known] = {}
+    def __init__(
+        self, y: Tensor, record: Record, x: Tensor, residual: Recipe | None, verify: Any
+    ) -> None:
+        self.record, self.x, self.x_version, self.residual = record, x, version_of(x), residual
+        self.version, self.made, self.verify = version_of(y), None, verify
+        self.depth = 1 if residual is None else 1 + residual.depth
 
-    def _remember(self, tensor: Tensor, packed: Kept | Recipe) -> None:
-        key, known = id(tensor), self.known
-        reference = weakref.ref(tensor, lambda _: known.pop(key, None))
-        known[key] = Known(reference, tensor._version, packed)
-
-    def _find(self, tensor: Tensor) -> Kept | Recipe | None:
-        known = self.known.get(id(tensor))
-        return known.packed if known is not None and known.version == tensor._version else None
-
-    def pack(self, tensor: Tensor) -> Kept | Recipe:
-        packed = self._find(tensor)
-        if packed is None:
-            packed = Kept(tensor)
-            self._remember(tensor, packed)
-        return packed
-
-    def offer(
-        self,
-        y: Tensor,
-        passes: Passes,
-        options: Options,
-        table: Tensor,
-        x: Tensor,
-        residual: Tensor | None,
-    ) -> bool:
-        """Return whether ``y`` will be dropped."""
-        sources = [self.pack(x)]
-        if residual is not None:
-            packed = self._find(residual)
-            if packed is None:  # Holding it would save nothing, and the model may overwrite it.
-                return False
-            sources.append(packed)
-        recipe = Recipe(passes, options, table, *sources)
-        if recipe.depth <= LONGEST_CHAIN:
-            self._remember(y, recipe)
-        return recipe.depth <= LONGEST_CHAIN
+    def make(self, keeps: bool) -> Tensor:
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self.make(keeps)
+        if version_of(self.x) != self.x_version:
+            raise OverwrittenError(self.x, self.x_version)
+        plan, residual = self.record.plan, None
+        if self.residual is not None:
+            residual = self.residual.unpack() if keeps else self.residual.make(False)
+            residual = plan.passes.conform(residual)
+        x = plan.passes.conform(self.x)
+        return plan.passes.repeat(plan.options, x, self.record.coefficients, residual)
 
 
-@never_compiled
-def _unpack(packed: Any) -> Tensor:
-    return packed.value()
+class FromOperation(Recipe):
+    """Repeats one of the model's own operations, in a step that is not fused yet."""
+
+    __slots__ = ('arguments', 'function', 'keywords')
+
+    def __init__(
+        self, result: Tensor, function: Callable, arguments: list, keywords: dict, verify: Any
+    ) -> None:
+        self.function, self.arguments, self.keywords = function, arguments, keywords
+        self.version, self.made, self.verify = version_of(result), None, verify
+        depths = [argument.depth for argument in arguments if isinstance(argument, Recipe)]
+        self.depth = max(depths)
+
+    @torch.no_grad()
+    def make(self, keeps: bool) -> Tensor:
+        # Each is made afresh, since the operation may overwrite it. The deepest goes first, so
+        # that a chain holds one tensor at a time.
+        arguments = list(self.arguments)
+        places = [i for i, argument in enumerate(arguments) if isinstance(argument, Recipe)]
+        for place in sorted(places, key=lambda i: -arguments[i].depth):
+            arguments[place] = arguments[place].make(False)
+        return self.function(*arguments, **self.keywords)
 
 
-class _Thread(threading.local):
-    scope: Scope | None = None
-
-
-_thread = _Thread()
-
-
-def current() -> Scope | None:
-    """Return the open scope, unless other hooks (a checkpoint's, say) have taken over inside it."""
-    if _thread.scope is None:
+def attach(y: Tensor, x: Tensor, residual: Recipe | None, verify: Any) -> Recipe | None:
+    """Give a norm's output its recipe, which pays only if the norm keeps its input anyway."""
+    node: Any = y.grad_fn
+    if node is None or node.record.works != FROM_INPUT:
         return None
-    hooks = top_saved_tensors_hooks()
-    return _thread.scope if hooks is None or hooks[1] is _unpack else None
+    recipe = FromNorm(y, node.record, x, residual, verify)
+    if recipe.depth > LONGEST_CHAIN:
+        return None
+    node.recipes = [recipe]
+    return recipe
 
 
-def may_open() -> bool:
-    if _thread.scope is not None or not torch.is_grad_enabled() or is_replaying():
+def attach_to_operation(result: Tensor, recipe: Recipe, norms_recipes: list[Recipe]) -> None:
+    if result.grad_fn is not None and norms_recipes and recipe.depth <= LONGEST_CHAIN:
+        norms_recipes.append(recipe)
+        result.grad_fn.metadata[Recipe] = weakref.ref(recipe)  # type: ignore[attr-defined]
+
+
+def _recipe_on(node: Any) -> Recipe | None:
+    if type(node) is _OUR_NODE:
+        return node.recipes[0] if node.recipes else None
+    reference = None if node is None else node.metadata.get(Recipe)
+    return reference and reference()
+
+
+def recipe_of(tensor: Tensor) -> Recipe | None:
+    recipe = _recipe_on(tensor.grad_fn)
+    if recipe is None or recipe.version != version_of(tensor) or tensor.output_nr:
+        return None
+    return recipe
+
+
+_saved_anyway: 'weakref.WeakValueDictionary[int, Tensor]' = weakref.WeakValueDictionary()
+
+
+def source_of(residual: Tensor) -> Recipe | None:
+    """Return how a recipe gets this tensor at no cost in memory, if it can."""
+    recipe = recipe_of(residual)
+    if recipe is not None and (recipe.verify is None or _is_true(recipe, residual)):
+        return recipe
+    return Kept(residual) if _saved_anyway.get(id(residual)) is residual else None
+
+
+def _is_true(recipe: Recipe, tensor: Tensor) -> bool:
+    assert recipe.verify is not None
+    if is_capturing(tensor):
         return False
-    if top_saved_tensors_hooks() is not None:
-        warn_once(
-            'Norm outputs are not recomputed under checkpointing or other saved-tensor hooks.'
-        )
-        return False
-    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
-@contextmanager
-def dropping_outputs() -> Iterator[None]:
-    scope = _thread.scope = Scope()
+    bits = _BITS[tensor.element_size()]  # So that NaN equals NaN.
     try:
-        with torch.autograd.graph.saved_tensors_hooks(scope.pack, _unpack):
-            yield
-    finally:
-        _thread.scope = None
-        scope.known.clear()
+        made = recipe.make(False)
+    except OverwrittenError:  # An error only if backward comes.
+        return False
+    with host_reads_allowed(tensor.device):
+        is_same = made.dtype == tensor.dtype and torch.equal(made.view(bits), tensor.view(bits))
+    return recipe.verify(is_same)
+
+
+def drop(node: Any, slot: Any, saved: Tensor, recipe: Recipe) -> None:
+    if recipe.verify is None or _is_true(recipe, saved):
+        replace_saved(node, slot, recipe.pack, Recipe.unpack)
+
+
+def drop_before(x: Tensor) -> None:
+    """Drop what the nodes that made a norm's input have saved of our outputs."""
+    node = x.grad_fn
+    slots = saved_slots(type(node))
+    saved = peek(node, slots[0]) if slots else None
+    if type(saved) is Tensor:
+        recipe = recipe_of(saved)
+        if recipe is None:
+            _saved_anyway[id(saved)] = saved
+        elif type(recipe) is FromNorm:  # As a rule, one convolution lies between two norms.
+            return drop(node, slots[0], saved, recipe)
+    drop_upstream([node])
+
+
+def drop_upstream(nodes: Iterable[Any]) -> None:
+    """Visit each node once, as far back as our own, which have done the same."""
+    waiting = list(nodes)
+    with subclasses_ignored():
+        while waiting:
+            node = waiting.pop()
+            if node is None or type(node) is _OUR_NODE or drop_upstream in node.metadata:
+                continue
+            sources = [source for source, _ in node.next_functions]
+            if not sources:  # A leaf's node may outlive the step.
+                continue
+            node.metadata[drop_upstream] = True
+            waiting += sources
+            slots = saved_slots(type(node))
+            if slots and any(map(_recipe_on, [node, *sources])):
+                for slot in slots:
+                    saved = peek(node, slot)
+                    recipe = recipe_of(saved) if isinstance(saved, Tensor) else None
+                    if recipe is not None:
+                        drop(node, slot, saved, recipe)

@@ -1,38 +1,18 @@
 """The core in torch's own norm operators, for exporters and for whatever has no plain memory."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ..compat import is_transformed, is_wrapper
 from ..ops.options import CUMULATIVE, Options, State
 from ..ops.reference import activate
 
-_C = torch._C
-
-
-def is_transformed() -> bool:
-    """Whether ``torch.func``, forward-mode autograd or ``jit.trace`` must see every operation."""
-    return (
-        _C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _C._get_tracing_state() is not None
-    )
-
 
 def is_needed(x: Tensor) -> bool:
-    """Whether ``x`` is transformed, meta, fake, a wrapper or no tensor, or ``make_fx`` records."""
-    if type(x) is not Tensor and (
-        not isinstance(x, Tensor) or _C._dispatch_keys(x).has(_C.DispatchKey.Python)
-    ):
+    """Whether ``x`` is transformed, meta, fake, a wrapper or no tensor."""
+    if type(x) is not Tensor and (not isinstance(x, Tensor) or is_wrapper(x)):
         return True
-    if x.is_meta or is_transformed():
-        return True
-    if not _C._len_torch_dispatch_stack():
-        return False
-    from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
-
-    return get_innermost_proxy_mode() is not None
+    return x.is_meta or is_transformed()
 
 
 def across_ranks_error() -> RuntimeError:
@@ -42,7 +22,7 @@ def across_ranks_error() -> RuntimeError:
     )
 
 
-def normalize(x: Tensor, state: State, options: Options, residual: Tensor | None) -> Tensor:
+def run(x: Tensor, state: State, options: Options) -> Tensor:
     weight, bias, running_mean, running_var, batches = state
     momentum = options.momentum
     if batches is not None:
@@ -55,4 +35,4 @@ def normalize(x: Tensor, state: State, options: Options, residual: Tensor | None
         function = F.instance_norm if options.per_sample else F.batch_norm
         own = options.batch_statistics
         y = function(x, running_mean, running_var, weight, bias, own, momentum, options.eps)
-    return activate(options, y if residual is None else y + residual)
+    return activate(options, y)

@@ -1,63 +1,94 @@
 """Moves a model's own activations and residual adds into the norm kernels.
 
-No forward is rewritten. An analysis proves where a norm's output goes; there the norm returns a
-stand-in, and does its work when the model's code applies the activation to that.
+No forward is traced or rewritten. In its first step each norm watches what happens to its output.
+If that is only an activation, or an add and an activation, it returns a stand-in from then on.
 """
 
-from collections.abc import Iterator
-from typing import TypeVar
+import logging
+from typing import Any, TypeVar
 
 from mmengine.logging import print_log
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from ..compat import constant_when_compiling, is_compiling, is_transformed
+from ..core import recompute
+from ..core.clock import clock
 from ..layers.base import ActivatedNorm
-from . import runtime
-from .analysis import analyse
+from ..log import warn_once
+from .norm_fusion import NormFusion, Outcome
+from .steps import tensors_in
+from .watching import ACTIVATED_BEFORE_AN_ADD
 
 Model = TypeVar('Model', bound=nn.Module)
 
 
-def joined(*paths: str) -> str:
-    return '.'.join(path for path in paths if path)
+def outcomes(model: nn.Module) -> dict[str, Outcome]:
+    """Return, by path, what each norm of a fused model has fused so far, or why it has not."""
+    found = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, ActivatedNorm):
+            outcome = None if layer.fusion is None else layer.fusion.outcome()
+            found[path] = outcome or Outcome(None, 'it has not run')
+        elif isinstance(layer, (_NormBase, nn.GroupNorm)):
+            found[path] = Outcome(None, f'{type(layer).__name__} is not converted')
+    return found
 
 
-def holders(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield the modules that have a forward and hold one of our layers, the innermost first."""
-    for path, module in reversed(list(model.named_modules())):
-        if type(module).forward is not nn.Module.forward and any(
-            isinstance(layer, ActivatedNorm) for layer in module.modules() if layer is not module
-        ):
-            yield path, module
+def _report(model: nn.Module) -> None:
+    found = outcomes(model)
+    fused = [f'  fused {path} + {what}' for path, (what, _) in found.items() if what]
+    left = [f'  left {path}: {why}' for path, (_, why) in found.items() if why]
+    header = f'mmsyncnorm fused {len(fused)} norm layers and left {len(left)}:'
+    print_log('\n'.join([header, *fused, *left]), 'current')
+    early = [path for path, (_, why) in found.items() if why == ACTIVATED_BEFORE_AN_ADD]
+    if early:
+        print_log(
+            'These norm layers apply their activation before a residual add, which ruins '
+            f'pretrained weights: {", ".join(early)}. Take the activation out of norm_cfg.',
+            'current',
+            logging.WARNING,
+        )
+
+
+@constant_when_compiling
+def _report_compilation() -> bool:
+    warn_once('A compiled model ignores fuse(): its activations and adds are left to the compiler.')
+    return True
+
+
+class EndOfForward:
+    """The one hook on a fused model: for consumers that no norm follows, and for the log."""
+
+    def __init__(self, recomputes: bool) -> None:
+        self.recomputes, self.has_reported = recomputes, False
+
+    def __call__(self, model: nn.Module, _: Any, output: Any) -> None:
+        if (is_compiling() and _report_compilation()) or is_transformed():
+            return
+        clock.ticks += 1
+        nodes = [tensor.grad_fn for tensor in tensors_in(output)]  # Also releases a watched one.
+        if self.recomputes or not self.has_reported:
+            recompute.drop_upstream(nodes)
+        if not self.has_reported and nodes:
+            self.has_reported = True
+            _report(model)
 
 
 def unfuse(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(type(module), 'unfused_class'):
-            runtime.uninstall(module)
+        for key, hook in list(module._forward_hooks.items()):
+            if isinstance(hook, EndOfForward):
+                del module._forward_hooks[key]
         if isinstance(module, ActivatedNorm):
-            vars(module).pop('defer', None)
-
-
-def _report(model: nn.Module, fused: dict[str, str], left: dict[str, str]) -> str:
-    lines = [f'  fused {path} + {what}' for path, what in sorted(fused.items())]
-    for path, layer in model.named_modules():
-        if isinstance(layer, _NormBase) and path not in fused:
-            if not isinstance(layer, ActivatedNorm):
-                reason = f'{type(layer).__name__} is not ours; use convert() or norm_cfg first'
-            elif layer.has_activation:
-                reason = 'it has an activation of its own'
-            else:
-                reason = left.get(path, 'no activation follows it')
-            lines.append(f'  left {path}: {reason}')
-    header = f'mmsyncnorm fused {len(fused)} norm layers and left {len(lines) - len(fused)}:'
-    return '\n'.join([header, *lines])
+            vars(module).pop('fusion', None)
 
 
 def fuse(model: Model, recompute: bool = True) -> Model:
-    """Run each norm -> activation and norm -> add -> activation as one kernel, and log which.
+    """Run each norm -> activation and norm -> add -> activation as one kernel.
 
-    The model is changed in place. It keeps its function, its state dict's keys and its hooks.
+    The model is changed in place. It keeps its function, its classes, its keys and its hooks. The
+    norms learn from the first step, after which the log says what was fused.
 
     Args:
         recompute: Also drop the norms' outputs until backward, and make them again there.
@@ -65,27 +96,9 @@ def fuse(model: Model, recompute: bool = True) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f'fuse() takes an nn.Module, got {type(model).__name__}.')
     unfuse(model)
-    fused: dict[str, str] = {}
-    left: dict[str, str] = {}
-    changed: set[nn.Module] = set()
-    for path, module in holders(model):
-        for training in (False, True):
-            plan = analyse(module, attributes={'training': training})
-            left.update({joined(path, norm): reason for norm, reason in plan.left.items()})
-            for site in plan.sites:
-                fused[joined(path, site.norm)] = site.fused
-                steps = site.norm.split('.')
-                changed.update(
-                    module.get_submodule('.'.join(steps[:n])) for n in range(len(steps) + 1)
-                )
-        if plan.failure:
-            for name, _ in module.named_modules(prefix=path):
-                left.setdefault(name, plan.failure)
-    for _, module in list(holders(model)):
-        if recompute or module in changed:  # Whichever is called first opens the recomputing scope.
-            runtime.install(module, recompute, defers=module in changed)
-    for module in changed:
-        if isinstance(module, ActivatedNorm):
-            module.defer = runtime.defer
-    print_log(_report(model, fused, left), 'current')
+    for layer in model.modules():
+        if isinstance(layer, ActivatedNorm):
+            layer.fusion = NormFusion(recompute)
+    if not isinstance(model, ActivatedNorm):
+        model.register_forward_hook(EndOfForward(recompute))
     return model

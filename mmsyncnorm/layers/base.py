@@ -1,47 +1,53 @@
-"""What the batch and instance layers share."""
+"""What the batch, instance and group layers share."""
 
 from collections.abc import Callable
-from operator import itemgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, ClassVar, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
+from ..activations import ACTIVATIONS, NONE, activation_name, number_of
 from ..compat import is_compiling
-from ..core.checks import (
-    activation_name,
-    activation_param_of,
-    check_channels,
-    check_input,
-    make_options,
-)
+from ..core.checks import activation_param_of, check_channels, make_options
 from ..core.custom_operators import entry_point
 from ..core.inversion import Inversion
+from ..core.plan import Description
 from ..exchange.groups import Group
 from ..exchange.ranks import SyncGroup
-from ..ops import Options, State
-from ..ops.options import StateFields, maker
+from ..ops import State
+from ..ops.options import maker
+from . import tracing
 
 _parameters_of = itemgetter('weight', 'bias')
 _buffers_of = itemgetter('running_mean', 'running_var', 'num_batches_tracked')
-_settings_of = itemgetter(
-    'training', 'track_running_stats', 'eps', 'momentum', 'stats_mode', 'sync_group'
-)
 _make_state = maker(State)
 
 
-def _stored_state(attributes: dict[str, Any]) -> StateFields:
-    """Ten times as fast as a module's attributes. A KeyError for replicas and parametrisations."""
-    return _parameters_of(attributes['_parameters']) + _buffers_of(attributes['_buffers'])
+class Layer(nn.Module):
+    """The base of all our layers."""
 
-
-class Synchronised:
-    """Gives a module a process group that survives copying and pickling."""
-
+    # Each brings a layer that an earlier release pickled up to date.
+    migrations: ClassVar[list[Callable[[nn.Module], None]]] = []
     sync_group: SyncGroup | None = None
+
+    def __setstate__(self, state: dict) -> None:
+        super().__setstate__(state)
+        for migrate in self.migrations:
+            migrate(self)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f'torch.jit.script cannot compile {type(self).__name__}. Call '
+            "mmsyncnorm.revert(model) first, which gives torch's own layers."
+        )
+
+
+class Synchronised(Layer):
+    """Gives a layer a process group that survives copying and pickling."""
 
     @property
     def process_group(self) -> Group:
@@ -52,32 +58,45 @@ class Synchronised:
         self.sync_group = SyncGroup(group)
 
 
-class ActivatedNorm(_NormBase):
-    """A torch norm layer with a fused activation."""
+class ActivatedNorm(Layer):
+    """A torch norm layer with an activation in the same kernel.
 
+    What it adds to torch's attributes has a default here, so it runs on those of torch's layer.
+    """
+
+    OWN_ATTRIBUTES = (
+        *('activation', 'activation_param', 'stats_mode', 'sync', 'inplace'),
+        *('sync_group', 'fusion', '_inversion'),
+    )
     input_ranks: tuple[int, ...] = (2, 3, 4, 5)
-    defer: Callable[['ActivatedNorm', Tensor], Any] | None = None  # Set by fuse().
+    activation, activation_param = 'none', 0.01
+    fusion: Any = None  # Set by fuse().
+    weight: Any
+    bias: Any
+
+    @property
+    def inversion(self) -> Inversion | None:
+        return None
 
     def _configure(self, activation: str, activation_param: float | None, bias: bool) -> None:
         self.activation = activation_name(activation)
         self.activation_param = activation_param_of(self.activation, activation_param)
-        make_options(activation, activation_param, self.eps, self.momentum, False)
+        make_options(activation, activation_param, self.eps, getattr(self, 'momentum', 0), False)  # type: ignore[arg-type]
         if not bias:  # Older versions of torch have no such argument.
             self.register_parameter('bias', None)
 
     @property
     def has_activation(self) -> bool:
-        return activation_name(self.activation) not in ('none', 'identity')
+        return number_of(self.activation) != NONE
 
     def reset_parameters(self) -> None:
-        self.reset_running_stats()
+        if isinstance(self, _NormBase):
+            self.reset_running_stats()
         for parameter, value in ((self.weight, 1), (self.bias, 0)):
             if parameter is not None:
                 torch.nn.init.constant_(parameter, value)
 
     def _check_input_dim(self, input: Tensor) -> None:
-        if not isinstance(input, Tensor):
-            check_input(input)
         # Not `in`, which the compiler of torch 2.4 gets wrong with dynamic shapes.
         if not self.input_ranks[0] <= input.dim() <= self.input_ranks[-1]:
             ranks = ' or '.join(f'{rank}D' for rank in self.input_ranks)
@@ -87,35 +106,43 @@ class ActivatedNorm(_NormBase):
             )
 
     def _state(self) -> State:
-        if not is_compiling():
-            try:
-                return _make_state(_stored_state(vars(self)))
-            except KeyError:
-                pass
-        running = self.running_mean, self.running_var
-        return State(self.weight, self.bias, *running, self.num_batches_tracked)
+        raise NotImplementedError
+
+    def describe(self, x: Tensor, state: State) -> Description:
+        raise NotImplementedError
 
     @entry_point
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Proxy):  # One opaque step, which no fx pass can fold as a plain norm.
-            return input.tracer.create_proxy('call_method', 'forward', (self, input), {})
-        if self.defer is not None:
-            return self.defer(self, input)
-        return self.normalize(input, self.activation, self.activation_param)
-
-    def normalize(
-        self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
-    ) -> Tensor:
-        """Return ``activation(norm(x) + residual)``."""
-        raise NotImplementedError
+        if isinstance(input, Proxy):
+            return tracing.record_call(self, input)
+        return core.run(input, self._state(), self)  # type: ignore[arg-type]
 
     def extra_repr(self) -> str:
         text = super().extra_repr()
         if self.has_activation:
             text += f', activation={self.activation}'
-        if self.activation in ('leaky_relu', 'elu'):
+        if ACTIVATIONS[number_of(self.activation)].parameter:
             text += f', activation_param={self.activation_param}'
         return text
+
+
+class TrackingNorm(ActivatedNorm, _NormBase):
+    """A layer that may have running statistics."""
+
+    SETTINGS = (
+        *('__class__', 'num_features', 'training', 'track_running_stats', 'eps', 'momentum'),
+        *('activation', 'activation_param'),
+    )
+    settings = property(attrgetter(*SETTINGS))
+
+    def _state(self) -> State:
+        if not is_compiling():
+            try:  # Ten times as fast as a module's attributes.
+                return _make_state(_parameters_of(self._parameters) + _buffers_of(self._buffers))
+            except KeyError:  # Replicas, pruning and parametrisations keep them elsewhere.
+                pass
+        running = self.running_mean, self.running_var
+        return State(self.weight, self.bias, *running, self.num_batches_tracked)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         # torch forgives a missing counter only in a state dict that is marked as old.
@@ -126,30 +153,34 @@ class ActivatedNorm(_NormBase):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-class ActivatedBatchNorm(Synchronised, ActivatedNorm, _BatchNorm):
-    """A ``_BatchNorm``, so that ``norm_eval``, ``norm_decay_mult`` and PreciseBN find it."""
+class BatchStatisticsNorm(TrackingNorm):
+    """Batch norm that torch's and OpenMMLab's tools do not take for their own."""
 
-    stats_mode = 'N'
-    inversion: Inversion | None = None
+    _abbr_ = 'bn'  # What mmcv calls the layer, and so its keys.
+    stats_mode, sync = 'N', True
+    settings = property(attrgetter(*TrackingNorm.SETTINGS, 'stats_mode', 'sync'))
 
-    def _arguments(self, x: Tensor, activation: str, param: float) -> tuple[State, Options]:
+    def describe(self, x: Tensor, state: State) -> Description:
         self._check_input_dim(x)
-        training = self.training
-        state = self._state()
-        if not training:
-            state = state.without_counter()
-        elif not self.track_running_stats:
-            state = state.without_buffers()
         if state.weight is None:  # Otherwise the core compares with the weight.
             check_channels(x, self.num_features)
-        batch_statistics = training or state.running_mean is None
-        return state, make_options(
-            activation, param, self.eps, self.momentum, batch_statistics, self.stats_mode == 'rank'
+        training = self.training
+        options = make_options(
+            self.activation,
+            self.activation_param,
+            self.eps,
+            self.momentum,
+            batch_statistics=training or state.running_mean is None,
+            rank_weighted=self.stats_mode == 'rank',
         )
+        uses_buffers = self.track_running_stats or not training
+        return Description(options, uses_buffers, training, training and self.sync)
 
-    def normalize(
-        self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
-    ) -> Tensor:
-        state, options = self._arguments(x, activation, activation_param)
-        sync_group = self.sync_group if self.training else None
-        return core.normalize(x, state, options, sync_group, residual, self.inversion)
+
+class ActivatedBatchNorm(BatchStatisticsNorm, _BatchNorm):
+    """A ``_BatchNorm``, so that ``norm_eval``, ``norm_decay_mult`` and PreciseBN find it.
+
+    Each layer names ``_BatchNorm`` among its bases again, since mmengine's initialisers look at
+    direct bases only. One for any number of dimensions is a ``BatchNorm2d``, since other tools
+    know only torch's four classes and DDP refuses a ``SyncBatchNorm`` on a CPU.
+    """

@@ -1,29 +1,34 @@
 """Batch norm over the replicas of ``nn.DataParallel``."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from .. import core
-from ..core.checks import activation_name
+from ..activations import activation_name
 from ..core.inversion import Inversion
-from ..core.replicas import normalize_replica
-from ..exchange.ranks import SyncGroup
+from ..core.replicas import run_replica
 from ..exchange.replicas import Replicated
-from ..ops import Options, State
-from .abn import InvertingBatchNorm
+from ..log import warn_once
+from ..ops import State
+from .abn import InvertingNorm
+from .base import ActivatedBatchNorm, Synchronised
 
 
-class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
+class EncodingSyncBatchNorm(
+    Synchronised, Replicated, InvertingNorm, ActivatedBatchNorm, nn.BatchNorm2d, _BatchNorm
+):
     """Batch norm with the statistics of all DataParallel replicas, and under DDP of all ranks.
 
     It takes input of 2 to 5 dimensions. The arguments not listed are torch's.
 
     Args:
         sync: Without it, each replica and rank uses its own statistics.
-        activation: ``'none'`` (or ``'identity'``), ``'relu'``, ``'leaky_relu'`` or ``'elu'``.
+        activation: Runs in the same kernel: ``'relu'``, ``'leaky_relu'`` and so on.
         slope: The leaky slope. ELU's alpha is 1.
         inplace: With an activation, save the output for backward as :class:`InPlaceABN` does.
     """
+
+    inplace = True
 
     def __init__(
         self,
@@ -44,27 +49,22 @@ class EncodingSyncBatchNorm(Replicated, InvertingBatchNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._configure(activation, None if activation_name(activation) == 'elu' else slope, bias)
         self.sync, self.inplace = sync, inplace
-        self.sync_group, self.inversion = SyncGroup(), Inversion()
+        self.process_group = None
 
-    def normalize(
-        self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
-    ) -> Tensor:
-        inversion = self.inversion if self.inplace and self.has_activation else None
-        sync_group = self.sync_group if self.sync and self.training else None
-        if self.replica_slot is None or sync_group is None:
-            state, options = self._arguments(x, activation, activation_param)
-            return core.normalize(x, state, options, sync_group, residual, inversion)
+    @property
+    def inversion(self) -> Inversion | None:
+        return self._inversion if self.inplace and self.has_activation else None
 
-        def arguments() -> tuple[State, Options]:
-            assert self.replica_slot is not None and self.original is not None and residual is None
-            state, options = self._arguments(x, activation, activation_param)
-            if self.replica_slot.number > 0 or not self.track_running_stats:
-                return state.without_buffers(), options
-            (real,) = self.original
-            buffers = real.running_mean, real.running_var, real.num_batches_tracked
-            return State(*state[:2], *buffers), options
-
-        return normalize_replica(self.replica_slot, x, arguments, sync_group, inversion)
+    def forward(self, input: Tensor) -> Tensor:
+        if self.replica_slot is None or not (self.sync and self.training):
+            return super().forward(input)
+        if self.fusion is not None:
+            warn_once('encodingSyncBN runs unfused under DataParallel. Give it its own activation.')
+        assert self.original is not None
+        (real,) = self.original
+        buffers = real.running_mean, real.running_var, real.num_batches_tracked
+        state = State(self.weight, self.bias, *(buffers if self.replica_slot.number == 0 else ()))
+        return run_replica(self.replica_slot, input, state, self)
 
     def extra_repr(self) -> str:
         return f'{super().extra_repr()}, sync={self.sync}, inplace={self.inplace}'

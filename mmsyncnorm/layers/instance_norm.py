@@ -6,16 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.instancenorm import _InstanceNorm
 
-from .. import core
-from ..core.checks import make_options
-from .base import ActivatedNorm
+from ..core.checks import check_positions, make_options
+from ..core.plan import Description
+from ..ops import State
+from .base import TrackingNorm
 
 
-class FusedInstanceNorm(ActivatedNorm, _InstanceNorm):
+class FusedInstanceNorm(TrackingNorm, _InstanceNorm):
     """Instance norm and activation in one kernel. The arguments not listed are torch's.
 
     Args:
-        activation: ``'none'`` (or ``'identity'``), ``'relu'``, ``'leaky_relu'`` or ``'elu'``.
+        activation: Runs in the same kernel: ``'relu'``, ``'leaky_relu'`` and so on.
         activation_param: The leaky slope (0.01), or ELU's alpha (1).
     """
 
@@ -36,15 +37,8 @@ class FusedInstanceNorm(ActivatedNorm, _InstanceNorm):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self._configure(activation, activation_param, bias)
 
-    def normalize(
-        self, x: Tensor, activation: str, activation_param: float, residual: Tensor | None = None
-    ) -> Tensor:
+    def describe(self, x: Tensor, state: State) -> Description:
         self._check_input_dim(x)
-        if x.dim() == self.input_ranks[0]:
-            residual = None if residual is None else residual.unsqueeze(0)
-            return self.normalize(x.unsqueeze(0), activation, activation_param, residual).squeeze(0)
-        # As in torch, the counter stays at zero and no momentum means that the buffers stay too.
-        state = self._state().without_counter()
         if x.size(1) != self.num_features and state.weight is None and state.running_mean is None:
             warnings.warn(
                 f'The input has {x.size(1)} channels, which does not match num_features '
@@ -52,24 +46,31 @@ class FusedInstanceNorm(ActivatedNorm, _InstanceNorm):
                 stacklevel=2,
             )
         own = self.training or not self.track_running_stats
-        momentum = self.momentum or 0.0
-        options = make_options(activation, activation_param, self.eps, momentum, own, False, own)
-        return core.normalize(x, state, options, None, residual)
+        if own:
+            check_positions(x)
+        # As in torch, the counter stays at zero and no momentum means that the buffers stay too.
+        settings = self.activation, self.activation_param, self.eps, self.momentum or 0.0
+        return Description(make_options(*settings, own, per_sample=own), counts_batches=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Tensor) and input.dim() == self.input_ranks[0]:
+            return super().forward(input.unsqueeze(0)).squeeze(0)
+        return super().forward(input)
 
 
-class FusedInstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d):
+class FusedInstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d, _InstanceNorm):
     """:class:`FusedInstanceNorm` for ``(C, L)`` and ``(N, C, L)`` input."""
 
     input_ranks = (2, 3)
 
 
-class FusedInstanceNorm2d(FusedInstanceNorm, nn.InstanceNorm2d):
+class FusedInstanceNorm2d(FusedInstanceNorm, nn.InstanceNorm2d, _InstanceNorm):
     """:class:`FusedInstanceNorm` for ``(C, H, W)`` and ``(N, C, H, W)`` input."""
 
     input_ranks = (3, 4)
 
 
-class FusedInstanceNorm3d(FusedInstanceNorm, nn.InstanceNorm3d):
+class FusedInstanceNorm3d(FusedInstanceNorm, nn.InstanceNorm3d, _InstanceNorm):
     """:class:`FusedInstanceNorm` for ``(C, D, H, W)`` and ``(N, C, D, H, W)`` input."""
 
     input_ranks = (4, 5)

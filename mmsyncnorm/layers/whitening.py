@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..compat import is_compiling, is_exporting, is_replaying
-from ..core import torch_operators
+from ..core import ordering, torch_operators
 from ..core.checks import check_channels, check_device, check_input, number
 from ..exchange.groups import Group
 from ..exchange.ranks import DifferentiableSum, is_distributed
@@ -160,6 +160,9 @@ class Whitening(Synchronised, Replicated):
             self.sync_group,
         )
         assert sync_group is not None
+
+        if sync_group.exchange() is not None:
+            ordering.before_exchange()
 
         def offer() -> tuple[Tensor, int]:
             return Moments.apply(x, settings), sampling.count(x)

@@ -5,9 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ..fusion import holders, joined
-from ..fusion.analysis import analyse
-from ..layers.base import ActivatedBatchNorm, ActivatedNorm
+from ..layers.base import ActivatedBatchNorm
 from .registry import LAYERS
 
 _CURE = "Give norm_cfg activation='identity' and add FuseNormHook, or call revert() first."
@@ -54,20 +52,6 @@ def refuse_lost_activations(model: nn.Module, config: Mapping[str, Any]) -> None
             )
 
 
-def activated_before_an_add(model: nn.Module) -> list[str]:
-    activated = {
-        path
-        for path, layer in model.named_modules()
-        if isinstance(layer, ActivatedNorm) and layer.has_activation
-    }
-    added = {
-        joined(path, norm)
-        for path, module in (holders(model) if activated else ())
-        for norm in analyse(module, attributes={'with_cp': False}).added
-    }
-    return sorted(activated & added)
-
-
 def audit(runner: Any) -> None:
     if getattr(runner, '_mmsyncnorm_audited', False):  # The launcher and the hook both ask.
         return
@@ -78,10 +62,3 @@ def audit(runner: Any) -> None:
     checkpoints = any(getattr(module, 'with_cp', False) for module in runner.model.modules())
     if checkpoints and runner.cfg.get('find_unused_parameters'):
         runner.logger.warning('DDP fails with both with_cp and find_unused_parameters. Use one.')
-    paths = activated_before_an_add(getattr(runner.model, 'module', runner.model))
-    if paths:
-        runner.logger.warning(
-            'These norm layers apply their activation before a residual add, which ruins '
-            f"pretrained weights: {', '.join(paths)}. Give norm_cfg activation='identity' and "
-            'add FuseNormHook.'
-        )

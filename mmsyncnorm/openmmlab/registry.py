@@ -4,8 +4,16 @@ from typing import Any
 
 from mmengine.registry import MODELS
 
-from ..layers.abn import InPlaceABN, InPlaceABNSync
-from ..layers.batch_norm import NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from ..fusion.layers import SelfFusingABN, SelfFusingABNSync
+from ..layers.batch_norm import (
+    FusedBatchNorm1d,
+    FusedBatchNorm2d,
+    FusedBatchNorm3d,
+    NaiveSyncBatchNorm1d,
+    NaiveSyncBatchNorm2d,
+    NaiveSyncBatchNorm3d,
+)
+from ..layers.group_norm import FusedGroupNorm
 from ..layers.deconv import SyncND, SyncNDConv2d
 from ..layers.encoding import EncodingSyncBatchNorm
 from ..layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
@@ -14,9 +22,13 @@ LAYERS: dict[str, type] = {
     'naiveSyncBN1d': NaiveSyncBatchNorm1d,
     'naiveSyncBN2d': NaiveSyncBatchNorm2d,
     'naiveSyncBN3d': NaiveSyncBatchNorm3d,
-    'inplaceABN': InPlaceABN,
-    'inplaceABNSync': InPlaceABNSync,
+    'inplaceABN': SelfFusingABN,
+    'inplaceABNSync': SelfFusingABNSync,
     'encodingSyncBN': EncodingSyncBatchNorm,
+    'fusedBN1d': FusedBatchNorm1d,
+    'fusedBN2d': FusedBatchNorm2d,
+    'fusedBN3d': FusedBatchNorm3d,
+    'fusedGN': FusedGroupNorm,
     'fusedIN1d': FusedInstanceNorm1d,
     'fusedIN2d': FusedInstanceNorm2d,
     'fusedIN3d': FusedInstanceNorm3d,

@@ -99,6 +99,12 @@ class Passes(ABC):
         that a backward from the output needs.
         """
 
+    def find_coefficients(
+        self, options: Options, x: Tensor, sums: Tensor | None, state: State
+    ) -> Tensor:
+        """As ``normalize``, for a caller that makes the output later with ``repeat``."""
+        return self.normalize(options, x, sums, state)[1]
+
     @abstractmethod
     def repeat(
         self, options: Options, x: Tensor, coefficients: Tensor, residual: Tensor | None

@@ -63,6 +63,7 @@ def emulated_card(cache_folder):
             open_gpu=cache(backends.open_gpu.__wrapped__),
             _plans={},
         ),
+        mock.patch('mmsyncnorm.core.plan._plans', {}),
     ):
         try:
             yield card

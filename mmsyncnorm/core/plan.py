@@ -1,0 +1,210 @@
+"""What a call needs besides its tensors, worked out once for each kind of input and of layer."""
+
+from collections.abc import Hashable
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..activations import ACTIVATIONS, NONE
+from ..compat import is_replaying
+from ..exchange.ranks import LayerExchange, SyncGroup
+from ..log import warn_once
+from ..ops import Options, Passes, Saved, State, passes_for
+from ..ops.options import Gradients, GradientTypes
+from . import ordering
+from .checks import check_input, check_state, single_value_error
+from .inversion import Inversion
+
+
+class Description(NamedTuple):
+    options: Options
+    uses_buffers: bool = True
+    counts_batches: bool = True
+    is_synchronised: bool = False
+
+    def select(self, state: State) -> State:
+        if not self.uses_buffers:
+            return state.without_buffers()
+        return state if self.counts_batches else state.without_counter()
+
+
+class Norm(Protocol):
+    """A layer, or the arguments of a function."""
+
+    @property
+    def settings(self) -> Hashable:
+        """All that ``describe`` depends on, besides the input's kind and which tensors exist."""
+
+    @property
+    def sync_group(self) -> SyncGroup | None: ...
+    @property
+    def inversion(self) -> Inversion | None: ...
+    @property
+    def fusion(self) -> Any: ...
+
+    def describe(self, x: Tensor, state: State) -> Description:
+        """Also refuses settings and shapes that do not fit."""
+
+
+class FixedNorm:
+    fusion = None
+
+    def __init__(
+        self,
+        options: Options,
+        sync_group: SyncGroup | None = None,
+        inversion: Inversion | None = None,
+    ) -> None:
+        self.settings, self.sync_group, self.inversion = options, sync_group, inversion
+
+    def describe(self, x: Tensor, state: State) -> Description:
+        return Description(self.settings, is_synchronised=self.settings.batch_statistics)
+
+
+class Plan:
+    """Immutable, and shared by all layers and inputs of one kind.
+
+    Args:
+        output_is_guarded: Whether torch's own activation would have saved its output, so that the
+            model cannot be one that overwrites it.
+    """
+
+    def __init__(
+        self, passes: Passes, description: Description, output_is_guarded: bool = False
+    ) -> None:
+        self.passes, self.description = passes, description
+        self.options = options = description.options
+        self.uses_all_state = description.uses_buffers and description.counts_batches
+        self.output_is_guarded = output_is_guarded
+        self.output_is_enough = ACTIVATIONS[options.activation].output_is_enough(
+            options.activation_param
+        )
+        self.needs_other_ranks = (
+            passes.count == 1 and options.batch_statistics and not options.per_sample
+        )
+        self.sums_size = 2 * passes.stats + 2
+        self._variants: dict[tuple, Plan] = {}
+
+    def _changed(self, output_is_guarded: bool, **changes: Any) -> 'Plan':
+        description = self.description._replace(options=self.options._replace(**changes))
+        return Plan(self.passes, description, output_is_guarded)
+
+    def with_activation(self, activation: tuple[int, float, bool]) -> 'Plan':
+        """Takes its number, its parameter and ``output_is_guarded``."""
+        plan = self._variants.get(activation)
+        if plan is None:
+            number, param, is_guarded = activation
+            plan = self._changed(is_guarded, activation=number, activation_param=param)
+            self._variants[activation] = plan
+        return plan
+
+    def without_activation(self) -> 'Plan':
+        return self.with_activation((NONE, 0.0, False))
+
+    @cached_property
+    def on_one_rank(self) -> 'Plan':
+        """One rank has plain batch norm's statistics in either stats_mode."""
+        return self._changed(False, rank_weighted=False)
+
+    @cached_property
+    def blank(self) -> Tensor:
+        """NaN in the output's shape, in the memory of one number."""
+        return _nan(self.passes.dtype, self.passes.device).expand(self.passes.shape)
+
+    def exchange_moments(self, x: Tensor, exchange: LayerExchange) -> Tensor:
+        envelope = exchange.envelope(self.sums_size, self.passes.device, 'forward')
+        self.passes.moments(self.options, x, envelope)
+        return exchange.send(envelope, self.sums_size, 'forward')
+
+    def forward(
+        self, x: Tensor, state: State, exchange: LayerExchange | None, invertible: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output and the coefficients, and move the buffers."""
+        sums = None if exchange is None else self.exchange_moments(x, exchange)
+        return self.passes.normalize(self.options, x, sums, state, None, invertible)
+
+    def backward(
+        self,
+        saved: Saved,
+        dy: Tensor,
+        exchange: LayerExchange | None,
+        types: GradientTypes,
+        needs_input: bool,
+    ) -> Gradients:
+        passes, options, size = self.passes, self.options, self.sums_size
+        if exchange is None and needs_input:
+            return passes.gradients(options, saved, dy, types)
+        envelope = None if exchange is None else exchange.envelope(size, passes.device, 'backward')
+        sums, (dx, weight, bias, residual) = passes.grad_sums(options, saved, dy, types, envelope)
+        if exchange is not None and envelope is not None:
+            # Even if this rank's input needs no gradient: another's may.
+            sums = exchange.send(envelope, size, 'backward')
+        if needs_input:
+            dx = passes.grad_input(options, saved, dy if residual is None else residual, sums)
+        return dx, weight, bias, residual
+
+
+@cache
+def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), torch.nan, dtype=dtype, device=device)
+
+
+_MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow with them.
+_plans: dict[tuple, Plan] = {}
+
+
+def plan_for(x: Tensor, state: State, norm: Norm) -> Plan:
+    try:
+        kind = x.shape, x.stride(), x.dtype, x.device, x.layout
+        key = kind, norm.settings, state[0] is None, state[2] is None
+        return _plans[key]
+    except (KeyError, RuntimeError, TypeError):  # The last two are bad input, named below.
+        pass
+    check_input(x)
+    description = norm.describe(x, state)
+    plan = Plan(passes_for(x, description.options.per_sample), description)
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
+    return plan
+
+
+def prepare(x: Tensor, state: State, norm: Norm) -> tuple[Tensor, Plan, State]:
+    """Check a call, before any buffer moves or any rank is kept waiting.
+
+    Returns:
+        The input in a layout that the passes read, the plan, and the tensors that this call uses.
+    """
+    plan = plan_for(x, state, norm)
+    if not plan.passes.is_dense or x.is_neg():
+        warn_once(
+            'An input is neither contiguous nor channels-last (a crop or a permutation, say), so '
+            'it is copied first.'
+        )
+        x = plan.passes.arrange(x)
+        plan = plan_for(x, state, norm)
+    if not plan.uses_all_state:
+        state = plan.description.select(state)
+    if not plan.passes.accepts(state, plan.options):
+        check_state(x, state, plan.options)
+        if state.batches is not None and state.batches.dtype != torch.int64:
+            state.batches.data = state.batches.long()  # model.type() converts integers too.
+    return x, plan, state
+
+
+def begin(x: Tensor, state: State, norm: Norm) -> tuple[Tensor, Plan, State, LayerExchange | None]:
+    """As ``prepare``, with the way to the other ranks if there are any."""
+    x, plan, state = prepare(x, state, norm)
+    if plan.options.batch_statistics and is_replaying():
+        state = state.without_buffers()  # Checkpointing repeats a forward that has moved them.
+    sync_group = norm.sync_group if plan.description.is_synchronised else None
+    exchange = None if sync_group is None else sync_group.exchange()
+    if exchange is not None:
+        ordering.before_exchange()
+    elif plan.needs_other_ranks:
+        raise single_value_error(x.shape)
+    elif plan.options.rank_weighted:
+        plan = plan.on_one_rank
+    return x, plan, state, exchange

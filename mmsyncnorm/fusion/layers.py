@@ -1,0 +1,36 @@
+"""What a config's ``inplaceABN`` and ``inplaceABNSync`` build."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..layers.abn import InPlaceABN, InPlaceABNSync
+from ..layers.base import ActivatedBatchNorm
+from .norm_fusion import NormFusion
+
+
+class SelfFusing(ActivatedBatchNorm):
+    """OpenMMLab's blocks bring their own activation, so there is none here unless one is named.
+
+    Then the layer takes over the block's, and recomputes, with no call of ``fuse``.
+    """
+
+    default_activation = 'none'
+
+    @cached_property
+    def fusion(self) -> NormFusion | None:  # type: ignore[override]
+        return None if self.has_activation else NormFusion(recomputes=True)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        vars(self).setdefault('fusion', self.fusion)  # So that what replicas learn is kept.
+        return super()._replicate_for_data_parallel()
+
+
+class SelfFusingABN(SelfFusing, InPlaceABN, nn.BatchNorm2d, _BatchNorm):
+    """:class:`InPlaceABN` for a config."""
+
+
+class SelfFusingABNSync(SelfFusing, InPlaceABNSync, nn.BatchNorm2d, _BatchNorm):
+    """:class:`InPlaceABNSync` for a config."""

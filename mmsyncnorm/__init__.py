@@ -6,7 +6,14 @@ from . import functional
 from .conversion import convert, revert
 from .fusion import fuse
 from .layers.abn import InPlaceABN, InPlaceABNSync
-from .layers.batch_norm import FusedBatchNorm1d, FusedBatchNorm2d, FusedBatchNorm3d, NaiveSyncBatchNorm1d, NaiveSyncBatchNorm2d, NaiveSyncBatchNorm3d
+from .layers.batch_norm import (
+    FusedBatchNorm1d,
+    FusedBatchNorm2d,
+    FusedBatchNorm3d,
+    NaiveSyncBatchNorm1d,
+    NaiveSyncBatchNorm2d,
+    NaiveSyncBatchNorm3d,
+)
 from .layers.deconv import SyncND, SyncNDConv2d
 from .layers.encoding import EncodingSyncBatchNorm
 from .layers.group_norm import FusedGroupNorm

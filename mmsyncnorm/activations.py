@@ -113,7 +113,12 @@ ACTIVATIONS = (
         spellings=(partial(F.gelu, approximate='tanh'),),
     ),
     # A half type rounds what lies just under 6 up to it, so the output is not enough.
-    Activation('relu6', lambda z, _: F.relu6(z), _relu6_gate, spellings=(F.relu6, partial(F.hardtanh, min_val=0, max_val=6))),
+    Activation(
+        'relu6',
+        lambda z, _: F.relu6(z),
+        _relu6_gate,
+        spellings=(F.relu6, partial(F.hardtanh, min_val=0, max_val=6)),
+    ),
     Activation('hardswish', lambda z, _: F.hardswish(z), _hardswish_gate, spellings=(F.hardswish,)),
 )
 NUMBERS = {activation.name: number for number, activation in enumerate(ACTIVATIONS)}

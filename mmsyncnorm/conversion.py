@@ -113,7 +113,9 @@ def convert(model: nn.Module, norm_cfg: Mapping[str, Any]) -> nn.Module:
     kind = _InstanceNorm if issubclass(target, _InstanceNorm) else _BatchNorm
     replacements: dict[nn.Module, nn.Module] = {}
     for path, layer in model.named_modules():
-        if not isinstance(layer, kind) and not (kind is _BatchNorm and isinstance(layer, BatchStatisticsNorm)):
+        if not isinstance(layer, kind) and not (
+            kind is _BatchNorm and isinstance(layer, BatchStatisticsNorm)
+        ):
             continue
         is_lazy = isinstance(layer, nn.modules.lazy.LazyModuleMixin)
         if type(layer).forward in _PLAIN_FORWARDS and not is_lazy and not layer._modules:

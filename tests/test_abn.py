@@ -205,7 +205,9 @@ def test_a_config_names_the_activation_and_python_has_inplace_abns():
         key, layer = build_norm_layer({'type': name}, 4)
         assert key == 'bn' and isinstance(layer, kind) and isinstance(layer, _BatchNorm)
         assert not layer.has_activation and kind(4).activation == 'leaky_relu'
-        assert not isinstance(kind(4), _BatchNorm) and build_norm_layer({'type': kind}, 4)[0] == 'bn'
+        assert (
+            not isinstance(kind(4), _BatchNorm) and build_norm_layer({'type': kind}, 4)[0] == 'bn'
+        )
         with pytest.raises(ValueError, match="Add activation='leaky_relu'"):
             build_norm_layer({'type': name, 'slope': 0.2}, 4)
 

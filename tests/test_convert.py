@@ -83,7 +83,13 @@ def test_bad_configs_leave_the_model_alone(cfg, message):
 def activated_model():
     return randomised(
         nn.Sequential(
-            ConvModule(3, 4, 1, norm_cfg={'type': 'inplaceABN', 'activation': 'leaky_relu', 'slope': 0.3}, act_cfg=None),
+            ConvModule(
+                3,
+                4,
+                1,
+                norm_cfg={'type': 'inplaceABN', 'activation': 'leaky_relu', 'slope': 0.3},
+                act_cfg=None,
+            ),
             ConvModule(4, 4, 1, norm_cfg={'type': 'naiveSyncBN2d', 'activation': 'elu'}),
             ConvModule(4, 4, 3, norm_cfg={'type': 'fusedIN2d', 'activation': 'relu'}, act_cfg=None),
             ConvModule(4, 4, 3, conv_cfg={'type': 'SyncNDConv2d'}, norm_cfg={'type': 'SyncND'}),

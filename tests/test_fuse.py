@@ -96,7 +96,10 @@ FLOWS = {
     'add a number': (lambda m, h, x: m.relu(m.bn(h) + 1), []),
     'add itself': (lambda m, h, x: m.relu((out := m.bn(h)) + out), []),
     'add into the shortcut': (add_into_the_shortcut, []),
-    'negative slope after an add': (lambda m, h, x: F.leaky_relu(m.bn(h) + x, -1.0), ['add leaky_relu']),
+    'negative slope after an add': (
+        lambda m, h, x: F.leaky_relu(m.bn(h) + x, -1.0),
+        ['add leaky_relu'],
+    ),
     'used twice': (lambda m, h, x: F.relu(out := m.bn(h)) * out, []),
     'once without activation': (lambda m, h, x: m.relu(m.bn(h)) * m.bn(x), []),
     'kept on the module': (keep_the_output, ['relu']),

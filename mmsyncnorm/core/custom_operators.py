@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..compat import Function, constant_when_compiling, never_compiled, running_translator
-from ..exchange.ranks import LayerExchange, SyncGroup, is_distributed, sync_group_of
-from ..ops import Options, Saved, State, passes_for
+from ..exchange.ranks import SyncGroup, is_distributed, sync_group_of
+from ..ops import Options, Saved, State
 from ..ops.options import coefficient_rows
 from ..ops.passes import memory_format_of
 from .plan import FixedNorm, begin, plan_for

@@ -100,7 +100,9 @@ class Normalization(torch.autograd.Function):
         elif adds and plan.output_is_enough:
             ctx.save_for_backward(x, _kept(y, plan) if True in needs else y, None, weight)
         else:
-            kept = None if inversion is None else inversion.keep(y, coefficients, state, plan.options)
+            kept = (
+                None if inversion is None else inversion.keep(y, coefficients, state, plan.options)
+            )
             works = FROM_INPUT if kept is None else FROM_OUTPUT
             # The weight is there for autograd's check of versions.
             ctx.save_for_backward(x if kept is None else kept, None, residual, weight)

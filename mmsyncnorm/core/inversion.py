@@ -100,7 +100,9 @@ class Inversion:
     def __reduce__(self) -> tuple:
         return Inversion, ()
 
-    def keep(self, y: Tensor, coefficients: Tensor, state: State, options: Options) -> Tensor | None:
+    def keep(
+        self, y: Tensor, coefficients: Tensor, state: State, options: Options
+    ) -> Tensor | None:
         """Return what to save, which shares ``y``'s memory until either is written, or None."""
         if reading_is_free(y):
             is_exact = coefficients[AMPLIFICATION].max().item() <= MOST_AMPLIFICATION[y.dtype]
@@ -167,7 +169,9 @@ class Overwriting(Inversion):
         self.judge = judge
         self.kept: Tensor | None = None
 
-    def keep(self, y: Tensor, coefficients: Tensor, state: State, options: Options) -> Tensor | None:
+    def keep(
+        self, y: Tensor, coefficients: Tensor, state: State, options: Options
+    ) -> Tensor | None:
         self.kept = self.judge.keep(y, coefficients, state, options)
         return self.kept
 

@@ -1,12 +1,11 @@
 """The core for DataParallel: one autograd node over the shards of all replicas."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..compat import lazy_clone, never_compiled
+from ..compat import never_compiled
 from ..exchange.ranks import LayerExchange
 from ..exchange.replicas import ReplicaSlot, add_on_each_device
 from ..ops import State
@@ -50,7 +49,9 @@ class JointNormalization(torch.autograd.Function):
             x, plan, state, inversion, handle = shard
             inverts = inversion is not None
             y, coefficients = plan.passes.normalize(plan.options, x, total, state, None, inverts)
-            kept = None if inversion is None else inversion.keep(y, coefficients, state, plan.options)
+            kept = (
+                None if inversion is None else inversion.keep(y, coefficients, state, plan.options)
+            )
             works = FROM_INPUT if kept is None else FROM_OUTPUT
             ctx.records.append(Record(plan, state, exchange, coefficients, works, False, handle))
             outputs.append(y)

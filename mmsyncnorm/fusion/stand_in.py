@@ -44,7 +44,7 @@ from .watching import (
 def _cannot_serve(what: str) -> RuntimeError:
     return RuntimeError(
         f'{what}, which was not so in the steps that fusion learnt from. Do the same from the '
-        "first step on, or put a forward hook on that norm, which keeps it unfused."
+        'first step on, or put a forward hook on that norm, which keeps it unfused.'
     )
 
 
@@ -61,7 +61,13 @@ class FusedCall:
     source: recompute.Recipe | None = None  # Of the residual.
 
     def __init__(
-        self, usage: Usage, plan: Plan, x: Tensor, has_gradients: bool, recomputes: bool, verify: Any
+        self,
+        usage: Usage,
+        plan: Plan,
+        x: Tensor,
+        has_gradients: bool,
+        recomputes: bool,
+        verify: Any,
     ) -> None:
         assert usage.pattern is not None
         self.usage, self.plan, self.x, self.x_version = usage, plan, x, version_of(x)
@@ -100,7 +106,9 @@ class FusedCall:
 
     def _run(self, plan: Plan, residual: Any, into: Tensor | None, earlier: Any) -> Tensor:
         x, state = self.x, self.state
-        if not (self.had_gradients and (x.requires_grad or _any_needs_gradient(*state[:2], residual))):
+        if not (
+            self.had_gradients and (x.requires_grad or _any_needs_gradient(*state[:2], residual))
+        ):
             if self.coefficients is None:
                 y, self.coefficients = plan.forward(x, state, self.exchange, False)
             else:

@@ -39,7 +39,9 @@ class FusedGroupNorm(ActivatedNorm, nn.GroupNorm):
         if num_groups is not None:
             arguments = num_groups, *arguments
         elif len(arguments) == 1 and 'num_channels' not in keywords:
-            raise TypeError("Group norm needs num_groups, as in dict(type='fusedGN', num_groups=32).")
+            raise TypeError(
+                "Group norm needs num_groups, as in dict(type='fusedGN', num_groups=32)."
+            )
         if device is not None:  # It has a name of its own here for torch's skip_init.
             keywords['device'] = device
         super().__init__(*arguments, **keywords)
@@ -52,7 +54,7 @@ class FusedGroupNorm(ActivatedNorm, nn.GroupNorm):
         channels = int(x.size(1))
         if channels % self.num_groups:
             raise ValueError(
-                f'Expected shape (N, C, ...) with C a multiple of the {self.num_groups} groups, got '
+                f'Expected shape (N, C, ...) with C a multiple of {self.num_groups} groups, got '
                 f'{tuple(x.shape)}. If channels are the last dim, pass x.movedim(-1, 1).'
             )
         settings = self.activation, self.activation_param, self.eps, 0.0

@@ -13,9 +13,9 @@ from ..layers.batch_norm import (
     NaiveSyncBatchNorm2d,
     NaiveSyncBatchNorm3d,
 )
-from ..layers.group_norm import FusedGroupNorm
 from ..layers.deconv import SyncND, SyncNDConv2d
 from ..layers.encoding import EncodingSyncBatchNorm
+from ..layers.group_norm import FusedGroupNorm
 from ..layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
 
 LAYERS: dict[str, type] = {

@@ -1,7 +1,6 @@
 """Builds ``mmsyncnorm.ops._C``, which needs a C++17 compiler and neither torch nor CUDA."""
 
 import platform
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,7 +8,6 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path('mmsyncnorm/ops/csrc')
-OPENMP = ['gomp'] if sys.platform == 'linux' else []  # Whatever the compiler: see cpu/threads.h.
 QUIET = '-Wno-maybe-uninitialized'  # GCC 12 warns about its own AVX-512 header.
 # Only these files may use wider instructions. cpu/run.cpp picks among them at run time.
 INSTRUCTION_SETS = {
@@ -51,7 +49,7 @@ setup(
                 *('-std=c++17', '-O3', '-g0', '-fvisibility=hidden'),
                 *('-fno-math-errno', '-fno-trapping-math'),  # Neither changes a result.
             ],
-            libraries=['dl', *OPENMP],
+            libraries=['dl'],
         )
     ],
     cmdclass={'build_ext': BuildWithFlagsPerFile},

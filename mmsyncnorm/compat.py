@@ -15,6 +15,8 @@ from torch.autograd import forward_ad
 
 Function = TypeVar('Function', bound=Callable)
 
+TORCH_LIBRARY: str = torch._C.__file__
+
 # Dynamo knows it by identity, so it must not be wrapped.
 is_compiling: Callable[[], bool] = getattr(torch.compiler, 'is_compiling', None) or (
     torch._utils.is_compiling

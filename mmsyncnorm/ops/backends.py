@@ -12,6 +12,7 @@ from ..log import warn_once
 from ..settings import backend_choice
 from . import kernel_cache, nvrtc
 from .fallback import report_fallback
+from .openmp import openmp_addresses
 from .passes import Passes
 from .piecewise import bind_reference
 
@@ -31,6 +32,7 @@ def cpu_backends() -> list[Backend]:
     """Return one back end for each instruction set of this processor, best first."""
     from .native import _C, NativePasses
 
+    _C.use_openmp(*openmp_addresses())
     return [
         Backend(
             f'CPU kernels ({name})',

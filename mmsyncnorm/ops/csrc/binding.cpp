@@ -6,6 +6,7 @@
 
 #include "checks.h"
 #include "cpu/run.h"
+#include "cpu/threads.h"
 
 namespace mmsyncnorm::python {
 
@@ -108,6 +109,14 @@ PyObject* instruction_sets(Arguments&) {
   return names;
 }
 
+PyObject* use_openmp(Arguments& arguments) {
+  auto& [parallel, team_size, thread_number] = cpu::openmp;
+  parallel = reinterpret_cast<decltype(parallel)>(arguments.integer());
+  team_size = reinterpret_cast<decltype(team_size)>(arguments.integer());
+  thread_number = reinterpret_cast<decltype(thread_number)>(arguments.integer());
+  Py_RETURN_NONE;
+}
+
 PyObject* open_gpu(Arguments& arguments) {
   const char* driver_path = arguments.text();
   const int ordinal = int(arguments.integer());
@@ -145,6 +154,7 @@ PyMethodDef methods[] = {method<remember_torch>("remember_torch"),
                          method<run<false>>("forward"),
                          method<run<true>>("backward"),
                          method<instruction_sets>("instruction_sets"),
+                         method<use_openmp>("use_openmp"),
                          method<open_gpu>("open_gpu"),
                          {}};
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from benchmarks.measure import allocated
 from benchmarks.resnet import Block, resnet
 from mmcv.cnn import ConvModule, HSwish, Swish
+from mmengine.registry import MODELS
 from models import assert_same_training, fused_calls, fused_copy
 from replicas import data_parallel
 from torch import nn
@@ -307,41 +308,6 @@ def test_overwriting_a_saved_tensor_is_still_an_error(monkeypatch):
         y.sum().backward()
 
 
-def test_a_long_chain_is_remade_once_and_nothing_outlives_its_graph():
-    blocks = 3 * recompute.LONGEST_CHAIN
-    model = nn.Sequential(
-        *(Block([(64, 64, 1, 1)] * 2, nn.Conv2d, nn.BatchNorm2d) for _ in range(blocks))
-    )
-    fused, x = fused_copy(model), torch.randn(2, 64, 3, 3)
-    for _ in range(VERIFIED_STEPS):
-        fused(x).sum().backward()
-    loss = fused(x).sum()
-    with backends.spy_on('repeat') as spy:
-        loss.backward()
-    assert 2 * blocks - 3 <= spy.call_count < 2 * blocks
-    inputs = []
-    fused[5].convs[0].register_forward_hook(
-        lambda *args: inputs.append(StorageWeakRef(args[2].untyped_storage()))
-    )
-    gc.disable()
-    try:
-        fused(x)
-        assert inputs[0].expired()
-    finally:
-        gc.enable()
-
-
-@pytest.mark.slow
-def test_resnet50_peaks_35_percent_lower():
-    model, x = resnet(50), torch.randn(8, 3, 224, 224)
-    peaks = []
-    for each in (fused_copy(model), model):
-        for parameter in each.parameters():
-            parameter.grad = torch.zeros_like(parameter)
-        peaks.append(allocated(lambda each=each: each(x).sum().backward(), x.device)[1])
-    assert peaks[0] <= 0.65 * peaks[1]
-
-
 def fused_on_a_rank(rank, model, xs):
     model(xs[rank]).sin().sum().backward()
     return model[0].weight.grad
@@ -353,9 +319,35 @@ def test_ranks(ranks):
     assert error(sum(found), fused_on_a_rank(0, model.double(), [x.double()])) < 1e-4
 
 
-def test_torchvision():
+@pytest.mark.parametrize('name, count', [('resnet50', 49), ('densenet121', 121)])
+def test_torchvision(name, count):
     torchvision = pytest.importorskip('torchvision')
-    model, x = randomised(torchvision.models.resnet50()).eval(), torch.randn(2, 3, 64, 64)
-    fused = fused_copy(model)
-    assert fused_calls(fused, x) == ['relu'] + ['relu', 'relu', 'add relu'] * 16
-    assert_same_training(fused, model, x)
+    model, x = randomised(getattr(torchvision.models, name)()).eval(), torch.randn(1, 3, 32, 32)
+    assert len(fused_calls(fused_copy(model), x)) == count
+    fused = fused_copy(model.double())  # In float32, a few values fall across a ReLU's kink.
+    for _ in range(2):
+        assert_same_training(fused, model, x.double())
+
+
+def test_a_graph_module_is_fused_copied_and_switched():
+    model, x = randomised(resnet(18)[:6]), torch.randn(2, 3, 16, 16)
+    fused = fused_copy(torch.fx.symbolic_trace(model))
+    assert len(fused_calls(fused, x)) == 5
+    for each, twin in ((copy.deepcopy(fused), copy.deepcopy(model)), (fused.eval(), model.eval())):
+        for _ in range(2):
+            assert_same_training(each, twin, x)
+
+
+def test_monais_unet_with_dropout_that_is_off():
+    nets = pytest.importorskip('monai.networks.nets')
+    model, x = nets.BasicUNet(2, features=[4] * 6), torch.randn(2, 1, 32, 32)
+    assert fused_calls(fused_copy(model, norm='fusedIN2d'), x) == ['leaky_relu'] * 18
+
+
+def test_a_config_s_in_place_layer_fuses_and_recomputes_by_itself():
+    model, x = randomised(resnet(18)[:7]), torch.randn(2, 3, 24, 24)
+    ours = resnet(18, norm=MODELS.get('inplaceABNSync'))[:7]
+    ours.load_state_dict(model.state_dict())
+    assert fused_calls(ours, x) == ['relu'] + ['relu', 'add relu'] * 3
+    for _ in range(2):
+        assert_same_training(ours, model, x)

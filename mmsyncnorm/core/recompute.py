@@ -7,7 +7,7 @@ versions of a tensor that it no longer holds, so the checks are ours.
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -40,19 +40,26 @@ class OverwrittenError(RuntimeError):
         )
 
 
+class Verifier(Protocol):
+    """Hears of a write through ``.data``, which moves no version."""
+
+    recomputes: bool  # Otherwise outputs are compared, and not dropped.
+
+    def report_write(self) -> None: ...
+
+
 class Recipe:
     """Lives, with what it has made, until the backward of the norm that it starts from.
 
     Attributes:
         version: Of the output, when the recipe was true.
-        verify: If set, it is told whether a saved output still equals the recipe, since a write
-            through ``.data`` moves no version. It returns whether to drop that output.
+        verifier: If set, a saved output is compared with the recipe before it is dropped.
     """
 
-    __slots__ = ('__weakref__', 'depth', 'made', 'verify', 'version')
+    __slots__ = ('__weakref__', 'depth', 'made', 'verifier', 'version')
     depth: int
     made: Tensor | None
-    verify: Callable[[bool], bool] | None
+    verifier: Verifier | None
     version: int
 
     def make(self, keeps: bool) -> Tensor:
@@ -90,10 +97,15 @@ class FromNorm(Recipe):
     __slots__ = ('record', 'residual', 'x', 'x_version')
 
     def __init__(
-        self, y: Tensor, record: Record, x: Tensor, residual: Recipe | None, verify: Any
+        self,
+        y: Tensor,
+        record: Record,
+        x: Tensor,
+        residual: Recipe | None,
+        verifier: Verifier | None,
     ) -> None:
         self.record, self.x, self.x_version, self.residual = record, x, version_of(x), residual
-        self.version, self.made, self.verify = version_of(y), None, verify
+        self.version, self.made, self.verifier = version_of(y), None, verifier
         self.depth = 1 if residual is None else 1 + residual.depth
 
     def make(self, keeps: bool) -> Tensor:
@@ -116,10 +128,15 @@ class FromOperation(Recipe):
     __slots__ = ('arguments', 'function', 'keywords')
 
     def __init__(
-        self, result: Tensor, function: Callable, arguments: list, keywords: dict, verify: Any
+        self,
+        result: Tensor,
+        function: Callable,
+        arguments: list,
+        keywords: dict,
+        verifier: Verifier | None,
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.version, self.made, self.verify = version_of(result), None, verify
+        self.version, self.made, self.verifier = version_of(result), None, verifier
         depths = [argument.depth for argument in arguments if isinstance(argument, Recipe)]
         self.depth = max(depths)
 
@@ -134,12 +151,14 @@ class FromOperation(Recipe):
         return self.function(*arguments, **self.keywords)
 
 
-def attach(y: Tensor, x: Tensor, residual: Recipe | None, verify: Any) -> Recipe | None:
+def attach(
+    y: Tensor, x: Tensor, residual: Recipe | None, verifier: Verifier | None
+) -> Recipe | None:
     """Give a norm's output its recipe, which pays only if the norm keeps its input anyway."""
     node: Any = y.grad_fn
     if node is None or node.record.works != FROM_INPUT:
         return None
-    recipe = FromNorm(y, node.record, x, residual, verify)
+    recipe = FromNorm(y, node.record, x, residual, verifier)
     if recipe.depth > LONGEST_CHAIN:
         return None
     node.recipes = [recipe]
@@ -172,13 +191,13 @@ _saved_anyway: 'weakref.WeakValueDictionary[int, Tensor]' = weakref.WeakValueDic
 def source_of(residual: Tensor) -> Recipe | None:
     """Return how a recipe gets this tensor at no cost in memory, if it can."""
     recipe = recipe_of(residual)
-    if recipe is not None and (recipe.verify is None or _is_true(recipe, residual)):
+    if recipe is not None and (recipe.verifier is None or _is_true(recipe, residual)):
         return recipe
     return Kept(residual) if _saved_anyway.get(id(residual)) is residual else None
 
 
 def _is_true(recipe: Recipe, tensor: Tensor) -> bool:
-    assert recipe.verify is not None
+    assert recipe.verifier is not None
     if is_capturing(tensor):
         return False
     bits = _BITS[tensor.element_size()]  # So that NaN equals NaN.
@@ -188,11 +207,14 @@ def _is_true(recipe: Recipe, tensor: Tensor) -> bool:
         return False
     with host_reads_allowed(tensor.device):
         is_same = made.dtype == tensor.dtype and torch.equal(made.view(bits), tensor.view(bits))
-    return recipe.verify(is_same)
+    if not is_same:
+        recipe.verifier.report_write()
+    return is_same
 
 
 def drop(node: Any, slot: Any, saved: Tensor, recipe: Recipe) -> None:
-    if recipe.verify is None or _is_true(recipe, saved):
+    verifier = recipe.verifier
+    if verifier is None or (_is_true(recipe, saved) and verifier.recomputes):
         replace_saved(node, slot, recipe.pack, Recipe.unpack)
 
 

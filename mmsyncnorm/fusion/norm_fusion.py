@@ -52,12 +52,8 @@ class NormFusion:
     def __reduce__(self) -> tuple:
         return NormFusion, (self.recomputes,)
 
-    def verify(self, is_same: bool) -> bool:
-        """Hears whether an output still equals its recipe, and returns whether to drop it."""
-        if not is_same:
-            self.is_written = True
-            warn_once(f'A norm is neither fused nor recomputed: {_WRITTEN}.')
-        return is_same and self.recomputes
+    def report_write(self) -> None:
+        self.is_written = True
 
     def outcome(self) -> Outcome | None:
         """Return None before the layer's first call."""
@@ -84,21 +80,21 @@ class NormFusion:
         if usage.is_learning or usage.pattern is None:
             usage.count_call()
         recomputes = has_gradients and (self.recomputes or usage.is_learning)
-        verify = None
+        verifier = None
         if recomputes:
             recompute.drop_before(x)
             if self.unverified_steps and self.last_tick != clock.ticks:
                 self.unverified_steps, self.last_tick = self.unverified_steps - 1, clock.ticks
             if self.unverified_steps or usage.is_learning:
-                verify = self.verify
+                verifier = self
         # The layer may have been given an activation since.
         if usage.pattern is not None and not usage.is_learning and not plan.options.activation:
-            return FusedCall(usage, plan, x, has_gradients, recomputes, verify).start(
+            return FusedCall(usage, plan, x, has_gradients, recomputes, verifier).start(
                 state, exchange
             )
         y = function.run(x, plan, state, exchange, None if self.recomputes else layer.inversion)
         if recomputes:
-            recompute.attach(y, x, None, verify)
+            recompute.attach(y, x, None, verifier)
         if usage.is_learning or usage.stays_watched:
             mark(y, Watched, (Watch(usage, plan, x, y, exchange is not None), 0))
         return y

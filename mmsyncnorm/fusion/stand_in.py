@@ -52,7 +52,7 @@ class FusedCall:
     """One call of a fused norm. Its stand-ins hold it, and it holds them only weakly.
 
     Args:
-        recomputes: Whether the output gets a recipe, and ``verify`` is that recipe's.
+        recomputes: Whether the output gets a recipe, and ``verifier`` is that recipe's.
     """
 
     steps: tuple = ()
@@ -67,12 +67,12 @@ class FusedCall:
         x: Tensor,
         has_gradients: bool,
         recomputes: bool,
-        verify: Any,
+        verifier: recompute.Verifier | None,
     ) -> None:
         assert usage.pattern is not None
         self.usage, self.plan, self.x, self.x_version = usage, plan, x, version_of(x)
         self.pattern: Pattern = usage.pattern
-        self.had_gradients, self.recomputes, self.verify = has_gradients, recomputes, verify
+        self.had_gradients, self.recomputes, self.verifier = has_gradients, recomputes, verifier
         self.stand_ins: list[weakref.ref] = []
 
     def start(self, state: State, exchange: LayerExchange | None) -> Tensor:
@@ -123,11 +123,11 @@ class FusedCall:
         node = y.grad_fn
         self.coefficients = node.record.coefficients
         if self.recomputes and (residual is None or self.source is not None):
-            recipe = recompute.attach(y, x, self.source, self.verify)
+            recipe = recompute.attach(y, x, self.source, self.verifier)
             if residual is not None:
                 slot = core.OUTPUT_SLOT if plan.output_is_enough else core.RESIDUAL_SLOT
                 recipe = recipe if plan.output_is_enough else self.source
-                if recipe is not None:
+                if recipe is not None and recipe.depth:
                     replace_saved(node, slot, recipe.pack, recompute.Recipe.unpack)
         return y
 

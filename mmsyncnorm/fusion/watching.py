@@ -118,10 +118,10 @@ class Watch:
         ]
         result = function(*args, **kwargs)
         if sources and None not in sources:
-            if move.overwritten is not None:
+            if move.overwritten is not None and sources[0].depth:
                 _drop_copy_of_input(result, sources[0])
-            verify = self.recipes[0].verify
-            recipe = recompute.FromOperation(result, function, sources, kwargs, verify)
+            verifier = self.recipes[0].verifier
+            recipe = recompute.FromOperation(result, function, sources, kwargs, verifier)
             recipe.depth += move.step == ADD
             recompute.attach_to_operation(result, recipe, self.recipes)
         if move.completes is None:

@@ -1,9 +1,19 @@
 import backends
 import pytest
 import torch
+from failure_list import FailureList
 from ranks import Ranks
 
 from mmsyncnorm.log import warn_once
+
+
+def pytest_addoption(parser):
+    parser.addoption('--failures', metavar='FILE', help='write the names of failing tests here')
+
+
+def pytest_configure(config):
+    if path := config.getoption('failures'):
+        config.pluginmanager.register(FailureList(path))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,13 +18,13 @@ needs_copy_on_write = pytest.mark.skipif(
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 GPU = pytest.param('gpu', marks=needs_gpu)
-GPU_DEFAULT = pytest.param('gpu-reference', marks=needs_gpu)
+GPU_REFERENCE = pytest.param('gpu-reference', marks=needs_gpu)
 CPU_KERNELS = _C.instruction_sets()
 BEST_CPU = CPU_KERNELS[0]
 KERNELS = [*CPU_KERNELS, 'emulation', 'emulation-two-kernels', GPU]
-EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_DEFAULT]
+EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_REFERENCE]
 # For tests of what happens around the passes, where the instruction set plays no part.
-EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_DEFAULT]
+EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_REFERENCE]
 
 
 class SeparatePasses(NativePasses):
@@ -82,7 +82,7 @@ def use(name):
         return
     backend = _backend(name) if isinstance(name, str) else name
     with (
-        mock.patch.multiple(backends, backend_for=lambda device: backend, _plans={}),
+        mock.patch.object(backends, 'backend_for', lambda device: backend),
         mock.patch.object(plan, '_plans', {}),
     ):
         yield _gpu() if name == 'gpu-reference' else torch.device('cpu')

@@ -15,8 +15,10 @@ from truth import assert_matches, channels_last, check_step, expected_step, rand
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.activations import NONE, NUMBERS
 from mmsyncnorm.device_check import check_device, check_devices
+from mmsyncnorm.ops import Passes, nvrtc
 from mmsyncnorm.ops import backends as selection
-from mmsyncnorm.ops import nvrtc
+from mmsyncnorm.ops.first_use_check import CheckedPasses
+from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.ops.nvrtc import INTERLEAVED, PLANES, Variant
 
 CPU = torch.device('cpu')
@@ -106,6 +108,11 @@ def test_a_variant_that_fails_leaves_the_others_in_service(card, caplog):
     a_step(x), a_step()
     assert launches_of(a_step, x) == 0 and launches_of(a_step) == 2
     assert caplog.text.count(f'{broken} failed their check, with a relative error') == 1
+
+
+def test_every_pass_can_fall_back():
+    passes = {name for name in vars(NativePasses) if name in vars(Passes) and name[0] != '_'}
+    assert passes - set(vars(CheckedPasses)) <= {'accepts', 'is_usual'}
 
 
 def test_a_variant_that_does_not_load_falls_back(card, caplog):

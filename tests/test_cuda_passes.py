@@ -9,6 +9,8 @@ import torch
 from test_cpu_passes import LAYOUTS, PARAMS, batch_norm, check, group_norm
 from truth import KERNEL_TYPES
 
+from mmsyncnorm.ops import State, passes_for
+
 
 @pytest.fixture(params=['emulation', backends.GPU], autouse=True)
 def _on_the_cuda_kernels(request):
@@ -40,6 +42,19 @@ def test_group_norm(shape, pooled_channels, arrange):
     check(group_norm('silu', pooled_channels), x)
     check(group_norm('relu', pooled_channels), x.bfloat16(), adds=True)
     check(group_norm('gelu', pooled_channels), x, adds=True, in_stages=True)
+
+
+@pytest.mark.parametrize('shape', [(3, 8, 5, 5), (2, 4, 99, 99)], ids=['whole', 'split'])
+@pytest.mark.parametrize('arrange', LAYOUTS)
+def test_coefficients_alone_are_those_of_a_whole_forward(shape, arrange):
+    x = arrange(torch.randn(shape))
+    for options in batch_norm('none'), batch_norm('none', training=False), group_norm('none', 2):
+        state = shared.random_state(shape[1], has_buffers=not options.per_sample)
+        twin = State(*(None if tensor is None else tensor.clone() for tensor in state))
+        passes = passes_for(x, options.per_sample)
+        found = passes.find_coefficients(options, x, None, state)
+        expected = passes.normalize(options, x, None, twin)[1]
+        torch.testing.assert_close((found, *state), (expected, *twin), rtol=0, atol=0)
 
 
 test_huge_values = shared.test_huge_values_follow_the_asymptotes_and_nan_passes_through

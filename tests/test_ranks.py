@@ -154,7 +154,7 @@ def step_without_host_reads(rank, backend):
     return int(layer.num_batches_tracked)
 
 
-@pytest.mark.parametrize('backend', [backends.GPU, backends.GPU_DEFAULT])
+@pytest.mark.parametrize('backend', [backends.GPU, backends.GPU_REFERENCE])
 def test_no_host_synchronisation(ranks, backend):
     assert ranks(2, backend).run(step_without_host_reads, backend) == [200, 200]
 

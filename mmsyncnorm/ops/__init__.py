@@ -1,6 +1,5 @@
 """The four passes as CUDA kernels, CPU kernels and a plain-torch reference. Internal."""
 
-from .backends import known_passes as known_passes
 from .backends import passes_for as passes_for
 from .options import Options as Options
 from .options import Saved as Saved

@@ -122,27 +122,9 @@ def backend_for(device: torch.device) -> Backend:
     return REFERENCE
 
 
-_MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow with them.
-_plans: dict[tuple, Passes] = {}
-
-
-def known_passes(x: Tensor, per_sample: bool) -> Passes | None:
-    """Return the passes that an earlier tensor of this kind got. ``x`` may be any tensor."""
-    try:
-        return _plans.get((x.shape, x.stride(), x.dtype, x.device, x.layout, per_sample))
-    except RuntimeError:  # It has no strides, or no one shape.
-        return None
-
-
 def passes_for(x: Tensor, per_sample: bool) -> Passes:
-    passes = known_passes(x, per_sample)
-    if passes is None:
-        backend = backend_for(x.device)
-        if x.dtype == torch.float64 and backend is not REFERENCE:
-            warn_once('float64 input runs the slow plain-torch reference, not the kernels.')
-            backend = REFERENCE
-        if len(_plans) >= _MOST_PLANS:
-            _plans.clear()
-        key = x.shape, x.stride(), x.dtype, x.device, x.layout, per_sample
-        passes = _plans[key] = backend.bind(x, per_sample)
-    return passes
+    backend = backend_for(x.device)
+    if x.dtype == torch.float64 and backend is not REFERENCE:
+        warn_once('float64 input runs the slow plain-torch reference, not the kernels.')
+        backend = REFERENCE
+    return backend.bind(x, per_sample)

@@ -16,7 +16,6 @@ from ..host_copy import host_reads_allowed
 from .fallback import report_fallback
 from .native import NativePasses
 from .nvrtc import Variant
-from .options import Options, State, StateFields
 from .passes import Passes
 from .piecewise import bind_reference
 from .self_check import TOLERANCES, Bind, worst_error
@@ -97,22 +96,9 @@ class CheckedPasses(NativePasses):
         )
         return bind_reference(like_input, self.per_sample)
 
-    def normalize(
-        self,
-        options: Options,
-        x: Tensor,
-        sums: Tensor | None,
-        state: StateFields,
-        residual: Tensor | None = None,
-        invertible: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        try:
-            return NativePasses.normalize(self, options, x, sums, state, residual, invertible)
-        except VariantRefused:
-            pass
-        return self.reference.normalize(options, x, sums, State(*state), residual, invertible)
-
     moments = _or_reference('moments')
+    normalize = _or_reference('normalize')
+    find_coefficients = _or_reference('find_coefficients')
     repeat = _or_reference('repeat')
     grad_sums = _or_reference('grad_sums')
     grad_input = _or_reference('grad_input')

@@ -105,6 +105,19 @@ class NativePasses(Passes):
         )  # fmt: skip
         return y, coefficients
 
+    def find_coefficients(
+        self, options: Options, x: Tensor, sums: Tensor | None, state: State
+    ) -> Tensor:
+        if isinstance(self.target, int):  # The CPU's map always writes an output.
+            return super().find_coefficients(options, x, sums, state)
+        stages = BOTH if sums is None and options.batch_statistics else MAP
+        coefficients = self.new_coefficients[False]()
+        _C.forward(
+            self.target, self.threads_or_stream(), stages, self.geometry, options, False,
+            sums, coefficients, x, None, None, state, False,
+        )  # fmt: skip
+        return coefficients
+
     def repeat(
         self, options: Options, x: Tensor, coefficients: Tensor, residual: Tensor | None
     ) -> Tensor:

@@ -77,7 +77,8 @@ def _run(bind: Bind, case: _Case, x: Tensor, dy: Tensor, residual: Tensor) -> li
         'residual': Saved(x, coefficients, residual=residual),
     }[case.saves]
     backward = Passes.gradients if case.is_synchronised else type(passes).gradients
-    results = [y, *state[2:], passes.repeat(options, x, coefficients, added)]
+    alone = passes.find_coefficients(options, x, sums, state)  # As fusion does before an add.
+    results = [y, passes.repeat(options, x, alone, added), *state[2:]]
     results += backward(passes, options, saved, dy, (torch.float32, torch.float32))
     if case.saves == 'both' and not options.batch_statistics:
         results += passes.frozen_gradients(options, coefficients, y, dy, True)

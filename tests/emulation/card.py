@@ -61,7 +61,6 @@ def emulated_card(cache_folder):
             stream_getter=lambda device: lambda: STREAM,
             backend_for=cache(backends.backend_for.__wrapped__),
             open_gpu=cache(backends.open_gpu.__wrapped__),
-            _plans={},
         ),
         mock.patch('mmsyncnorm.core.plan._plans', {}),
     ):

@@ -36,7 +36,8 @@ INLINE void run(const Call& call, const Grid& grid) {
   if (!maps && grid.splits > 1) return;
 
   Ring<Passes::kBackward, true> ring(call.shape, grid, Passes::map_sources(call));
-  if (maps) ring.start(walk, ring_is_filled);
+  const bool writes = maps && call.result;  // Without a result, a map gives only the coefficients.
+  if (writes) ring.start(walk, ring_is_filled);
   const auto sums_of = [&](int number) {
     const unsigned stat = tile.first_stat + number;
     return reduces ? Maths::shareable(call, stat, totals()[number]) : given_sums(call, stat);
@@ -51,6 +52,7 @@ INLINE void run(const Call& call, const Grid& grid) {
 
   Terms<float> own{}, terms[kLanes];
   if (tile.has_stat) own = Maths::map_terms(call, tile.stat, sums_of(threadIdx.x), tile.split == 0);
+  if (!writes) return;
   share_terms(tile, own, terms);
   Passes::map(call, terms, ring);
 }

@@ -18,7 +18,7 @@ from .streams import StreamOrder
 from .transport import CAPACITY, Label, make_envelope, order_error
 
 # Tags go to the host after this many exchanges or seconds, whichever comes first.
-BATCH, SECONDS = 32, 0.05
+BATCH, SECONDS = 64, 0.05
 _SECONDS_AT_EXIT = 5.0
 
 

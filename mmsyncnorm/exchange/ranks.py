@@ -231,7 +231,7 @@ class LayerExchange:
             self.shared.ranks,
         )
         description = f'{self.name} ({phase}, {size} numbers)'
-        label = Label(size, tag, [ranks * tag, ranks * tag**2], description)
+        label = Label(size, tag, [float(ranks * tag**n) for n in (1, 2)], description)
         self.known[size, device, phase] = self.shared.transport(device, label), label
         return self.known[size, device, phase]
 

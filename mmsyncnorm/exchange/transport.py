@@ -23,7 +23,7 @@ class Label(NamedTuple):
     size: int
     tag: int  # Below 2^20, so that squares add exactly.
     # What the tags and their squares add up to if all ranks send this one, and in no other case.
-    agreed: list[int]
+    agreed: list[float]
     description: str
 
 

@@ -58,31 +58,30 @@ class DeferredAllReduce(CheckedAllReduce):
     def envelope(self, label: Label) -> Envelope:
         if label.size > CAPACITY or is_capturing(self.ring):
             return super().envelope(label)
-        return make_envelope((self.rows[self._take_row()], label.tag, CAPACITY))
+        if self.streams is not None:
+            self.streams.follow_the_last()
+        row = next(self.next_rows)
+        if row % BATCH == 0:
+            self._read_tags(waits=False)
+            # Old sums would stay in the padding. The other half may still be in use.
+            self.ring[row : row + BATCH, : self.longest].zero_()
+        elif time.monotonic() > self.read_by:
+            self._read_tags(waits=False)
+        return make_envelope((self.rows[row], label.tag, CAPACITY))
 
     def check(self, buffer: Tensor, label: Label) -> None:
         row = self.row_of.get(id(buffer))
         if row is None:
             if is_capturing(buffer):
                 return
-            row = self._take_row()
-            self.ring[row, -2:].copy_(buffer[-2:])
+            for_the_tags = self.envelope(label._replace(size=0)).buffer
+            for_the_tags[-2:].copy_(buffer[-2:])
+            row = self.row_of[id(for_the_tags)]
         self.unread.append((row, label))
         if label.tag not in self.confirmed:
             self.longest = max(self.longest, label.size)
             self._read_tags(waits=True)
             self.confirmed.add(label.tag)
-
-    def _take_row(self) -> int:
-        if self.streams is not None:
-            self.streams.follow_the_last()
-        row = next(self.next_rows)
-        starts_a_half = row % BATCH == 0
-        if starts_a_half or time.monotonic() > self.read_by:
-            self._read_tags(waits=False)
-        if starts_a_half:  # Old sums would stay in the padding. The other half may be in use.
-            self.ring[row : row + BATCH, : self.longest].zero_()
-        return row
 
     def _read_tags(self, waits: bool) -> None:
         if self.unread:

@@ -58,7 +58,7 @@ def test_monais_dynunet_keeps_its_metadata():
 @pytest.mark.parametrize('family', ON_KERNELS)
 def test_model_type_which_converts_the_counter_too(family):
     layer = make(family)
-    assert_same_training(copy.deepcopy(layer).type(torch.float32), layer, X)
+    assert_same_training(copy.deepcopy(layer).type(torch.float32), layer, X.clone().requires_grad_())
 
 
 @pytest.mark.parametrize('family', ON_KERNELS)
@@ -66,7 +66,7 @@ def test_skip_init(family):
     layer, build = make(family), FAMILIES[family]
     skipped = nn.utils.skip_init(build.func, *build.args, **build.keywords)
     skipped.load_state_dict(layer.state_dict())
-    assert_same_training(skipped, layer, X)
+    assert_same_training(skipped, layer, X.clone().requires_grad_())
 
 
 @pytest.mark.parametrize('family', ON_KERNELS)
@@ -76,7 +76,7 @@ def test_each_hook_runs_once_in_a_traced_model(family, has_a_hook_already):
     if has_a_hook_already:
         model[0].register_forward_hook(lambda _, __, y: y + 1)
     traced = torch.fx.symbolic_trace(model)
-    model[0].register_forward_hook(lambda _, __, y: y * 2)
+    model[0].register_forward_hook(lambda _, __, y: y + 2)
     assert error(traced(X), model(X)) < 1e-6
 
 

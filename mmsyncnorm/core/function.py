@@ -174,6 +174,10 @@ def _gate(record: Record, tensors: Any, dy: Tensor) -> Tensor:
     return row.gate_by_input(z, dy, param)
 
 
+def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first + second
+
+
 def _differentiate_with_other_uses(
     record: Record,
     needs: Sequence[bool],
@@ -183,9 +187,9 @@ def _differentiate_with_other_uses(
     grad_sum: Tensor | None,
 ) -> Gradients:
     plan = record.plan
-    total = torch.zeros_like(plan.blank) if dy is None else _gate(record, tensors, dy)
-    grad_residual = total = total if grad_sum is None else total + grad_sum
-    total = total if grad_plain is None else total + grad_plain
+    grad_residual = _add(None if dy is None else _gate(record, tensors, dy), grad_sum)
+    total = _add(grad_residual, grad_plain)
+    total = torch.zeros_like(plan.blank) if total is None else total
     plain = record._replace(plan=plan.without_activation(), has_residual=False)
     dx, weight, bias, _ = _differentiate(plain, needs, (tensors[0], None, None, None), total)
     return dx, weight, bias, grad_residual if record.has_residual else None

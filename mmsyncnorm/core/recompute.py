@@ -56,10 +56,10 @@ class Recipe:
         verifier: If set, a saved output is compared with the recipe before it is dropped.
     """
 
-    __slots__ = ('__weakref__', 'depth', 'made', 'verifier', 'version')
     depth: int
-    made: Tensor | None
-    verifier: Verifier | None
+    made: Tensor | None = None
+    is_saved = False  # Whether a node will ask for it, and not only another recipe.
+    verifier: Verifier | None = None
     version: int
 
     def make(self, keeps: bool) -> Tensor:
@@ -67,6 +67,7 @@ class Recipe:
         raise NotImplementedError
 
     def pack(self, _: Tensor) -> 'Recipe':
+        self.is_saved = True
         return self
 
     @never_compiled
@@ -79,7 +80,7 @@ class Recipe:
 class Kept(Recipe):
     """A tensor that autograd holds anyway."""
 
-    __slots__ = ('tensor',)
+    is_saved = True
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.version, self.depth = tensor, version_of(tensor), 0
@@ -94,8 +95,6 @@ class Kept(Recipe):
 
 
 class FromNorm(Recipe):
-    __slots__ = ('record', 'residual', 'x', 'x_version')
-
     def __init__(
         self,
         y: Tensor,
@@ -105,7 +104,7 @@ class FromNorm(Recipe):
         verifier: Verifier | None,
     ) -> None:
         self.record, self.x, self.x_version, self.residual = record, x, version_of(x), residual
-        self.version, self.made, self.verifier = version_of(y), None, verifier
+        self.version, self.verifier = version_of(y), verifier
         self.depth = 1 if residual is None else 1 + residual.depth
 
     def make(self, keeps: bool) -> Tensor:
@@ -116,7 +115,8 @@ class FromNorm(Recipe):
             raise OverwrittenError(self.x, self.x_version)
         plan, residual = self.record.plan, None
         if self.residual is not None:
-            residual = self.residual.unpack() if keeps else self.residual.make(False)
+            source = self.residual
+            residual = source.unpack() if keeps and source.is_saved else source.make(keeps)
             residual = plan.passes.conform(residual)
         x = plan.passes.conform(self.x)
         return plan.passes.repeat(plan.options, x, self.record.coefficients, residual)
@@ -124,8 +124,6 @@ class FromNorm(Recipe):
 
 class FromOperation(Recipe):
     """Repeats one of the model's own operations, in a step that is not fused yet."""
-
-    __slots__ = ('arguments', 'function', 'keywords')
 
     def __init__(
         self,
@@ -136,7 +134,7 @@ class FromOperation(Recipe):
         verifier: Verifier | None,
     ) -> None:
         self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.version, self.made, self.verifier = version_of(result), None, verifier
+        self.version, self.verifier = version_of(result), verifier
         depths = [argument.depth for argument in arguments if isinstance(argument, Recipe)]
         self.depth = max(depths)
 

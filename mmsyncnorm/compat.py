@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache, partial, wraps
 from operator import attrgetter
@@ -303,3 +304,18 @@ def has_output_hooks(module: torch.nn.Module) -> bool:
         or everywhere._global_backward_hooks
         or everywhere._global_backward_pre_hooks
     )
+
+
+def callers() -> tuple[str, str]:
+    """Return the names of the function that called this one's caller, and of its own caller."""
+    frame = sys._getframe(1).f_back
+    outer = frame and frame.f_back
+    return frame.f_code.co_name if frame else '', outer.f_code.co_name if outer else ''
+
+
+def without_ddp_sync_check() -> AbstractContextManager:
+    """While it lasts, DDP accepts a model on a CPU that holds a ``SyncBatchNorm``."""
+    from unittest import mock
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    return mock.patch.object(ddp, '_passing_sync_batchnorm_handle', create=True)

@@ -1,8 +1,7 @@
-"""convert(), revert(), and the tools that mistake our layers for plain ones."""
+"""convert() and revert()."""
 
 import copy
-from types import SimpleNamespace
-from unittest import mock
+import pickle
 
 import pytest
 import torch
@@ -11,12 +10,14 @@ from mmcv.cnn import ConvModule, fuse_conv_bn
 from mmengine.model import convert_sync_batchnorm, revert_sync_batchnorm
 from models import assert_same_training, onnx_output
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from truth import error, randomised
 
 import mmsyncnorm
-from mmsyncnorm import FuseNormHook, InPlaceABN, convert, fuse, revert
+from mmsyncnorm import InPlaceABN, convert, fuse, revert
+from mmsyncnorm.activations import ACTIVATIONS
 
-BATCH_TYPES = ['naiveSyncBN2d', 'inplaceABN', 'inplaceABNSync', 'encodingSyncBN']
+BATCH_TYPES = ['fusedBN2d', 'naiveSyncBN2d', 'inplaceABN', 'inplaceABNSync', 'encodingSyncBN']
 
 
 def mixed_model():
@@ -52,32 +53,211 @@ class Doubled(nn.BatchNorm2d):
         return 2 * super().forward(x)
 
 
-def test_shared_synchronised_and_unusual_layers():
-    shared = nn.BatchNorm2d(4)
-    model = nn.Sequential(shared, shared, nn.SyncBatchNorm(4), Doubled(4), InPlaceABN(4))
-    stock, x = copy.deepcopy(model).eval(), torch.randn(2, 4, 3, 3)
-    convert(model, {'type': 'naiveSyncBN1d'}).eval()
-    assert model[0] is model[1] and type(model[0]) is mmsyncnorm.NaiveSyncBatchNorm2d
-    assert not isinstance(model[2], nn.SyncBatchNorm) and type(model[3]) is Doubled
-    assert error(model(x), stock(x)) < 1e-6
-    assert isinstance(convert(shared, {'type': 'inplaceABN'}), InPlaceABN)
+def names(model):
+    return [type(layer).__name__ for layer in model]
+
+
+def test_like_for_like():
+    shared = nn.BatchNorm2d(4, eps=1e-3, momentum=0.01)
+    model = nn.Sequential(
+        shared,
+        shared,
+        nn.SyncBatchNorm(4),
+        revert_sync_batchnorm(nn.SyncBatchNorm(4)),
+        nn.BatchNorm2d(4).eval().requires_grad_(False),
+        nn.InstanceNorm2d(4, affine=True),
+        nn.GroupNorm(2, 4, eps=0.1),
+        Doubled(4),
+        InPlaceABN(4),
+        mmsyncnorm.SyncND(4),
+    )
+    stock, x = copy.deepcopy(randomised(model)), torch.randn(3, 4, 5, 5)
+    batch = ['FusedBatchNorm2d'] * 2 + ['NaiveSyncBatchNorm', 'FusedBatchNorm', 'FusedBatchNorm2d']
+    others = ['FusedInstanceNorm2d', 'FusedGroupNorm', 'Doubled', 'InPlaceABN', 'SyncND']
+    assert names(convert(model)) == names(convert(model)) == batch + others
+    assert model[0] is model[1]
+    assert_same_training(model, stock, x)
+    assert names(revert(model))[:7] == ['BatchNorm2d'] * 5 + ['InstanceNorm2d', 'GroupNorm']
+    assert error(model(x), stock(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    'cfg, changed', [({'type': 'fusedIN3d'}, 1), ({'type': 'fusedGN', 'num_groups': 32}, 2)]
+)
+def test_a_config_converts_only_its_kind(cfg, changed):
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.InstanceNorm1d(4), nn.GroupNorm(2, 4))
+    stock, expected = copy.deepcopy(model), names(model)
+    expected[changed] = f'Fused{expected[changed]}'
+    assert names(convert(model, cfg)) == expected
+    assert_same_training(model, stock, torch.randn(3, 4, 5))
+
+
+def converted_on_a_rank(rank, model, xs, options):
+    return convert(model, **options)(xs[rank]).detach()
+
+
+@pytest.mark.parametrize(
+    'layer, options, is_shared',
+    [
+        (nn.BatchNorm1d(3), {}, False),
+        (nn.SyncBatchNorm(3), {}, True),
+        (nn.BatchNorm1d(3), {'sync': True}, True),
+        (nn.BatchNorm1d(3), {'norm_cfg': {'type': 'inplaceABN'}, 'sync': True}, True),
+        (InPlaceABN(3, activation='none'), {'sync': True}, True),
+        (mmsyncnorm.EncodingSyncBatchNorm(3, sync=False), {'sync': True}, True),
+        (mmsyncnorm.NaiveSyncBatchNorm1d(3, stats_mode='rank'), {'sync': True}, True),
+    ],
+)
+def test_which_layers_share_their_statistics(ranks, layer, options, is_shared):
+    xs = torch.randn(6, 3, 4).split([1, 5])
+    truth = nn.BatchNorm1d(3).double()
+    expected = [truth(x.double()) for x in ([torch.cat(xs)] if is_shared else xs)]
+    found = ranks(2).run(converted_on_a_rank, layer, xs, options)
+    assert error(torch.cat(found), torch.cat(expected)) < 1e-5
+
+
+def converted_in_groups_of_one(rank, xs):
+    group = [torch.distributed.new_group([member]) for member in range(2)][rank]
+    layers = [nn.SyncBatchNorm(3, process_group=group) for _ in range(2)]
+    layers = convert(layers[0], sync=True), convert(layers[1], {'type': 'inplaceABNSync'})
+    return [error(layer(xs[rank]), nn.BatchNorm1d(3)(xs[rank])) for layer in layers]
+
+
+def test_a_process_group_is_kept(ranks):
+    assert max(map(max, ranks(2).run(converted_in_groups_of_one, torch.randn(2, 4, 3)))) < 1e-5
+
+
+@pytest.mark.parametrize('options', [{'sync': True}, {'norm_cfg': {'type': 'naiveSyncBN2d'}}])
+@pytest.mark.parametrize('layer', [Doubled(4), nn.LazyBatchNorm2d()])
+def test_a_layer_that_cannot_be_synchronised_is_named(layer, options):
+    model = nn.Sequential(nn.BatchNorm2d(4), nn.Sequential(layer))
+    with pytest.raises(ValueError, match=f'Cannot synchronise 1.0: {type(layer).__name__}'):
+        convert(model, **options)
+    assert type(model[0]) is nn.BatchNorm2d
+
+
+class Frozen(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def test_a_subclass_keeps_its_methods():
+    stock = randomised(nn.Sequential(Frozen(4))).train()
+    model = pickle.loads(pickle.dumps(convert(copy.deepcopy(stock), sync=True))).train()
+    assert isinstance(model[0], mmsyncnorm.NaiveSyncBatchNorm2d) and not model[0].training
+    assert_same_training(copy.deepcopy(model), stock, torch.randn(2, 4, 3, 3))
+    assert type(revert(model)[0]) is Frozen
+
+
+def parametrised(model):
+    parametrize.register_parametrization(model[0], 'weight', nn.Softplus())
+
+
+def pruned(model):
+    prune.l1_unstructured(model[0], 'weight', 0.5)
+
+
+def observed(model):
+    model.qconfig = torch.ao.quantization.get_default_qat_qconfig()
+    torch.ao.quantization.prepare_qat(model, inplace=True)
+
+
+def hooked(model):
+    model[0].factor = 3
+    model[0].register_forward_hook(lambda layer, _, y: y * layer.factor)
+
+
+@pytest.mark.parametrize('prepare', [parametrised, pruned, observed, hooked])
+@pytest.mark.parametrize('cfg', [None, {'type': 'inplaceABNSync'}])
+def test_a_layer_keeps_everything(prepare, cfg):
+    model, stock = (randomised(nn.Sequential(nn.BatchNorm2d(4))) for _ in range(2))
+    prepare(model), prepare(stock)
+    x = torch.randn(3, 4, 5, 5)
+    assert convert(model, cfg, sync=True)[0].sync_group is not None
+    assert_same_training(model, stock, x)
+    assert_same_training(revert(model), stock, x)
+    assert names(model) == names(stock) and set(vars(model[0])) == set(vars(stock[0]))
+    assert list(model.state_dict()) == list(stock.state_dict())
+
+
+def test_a_parametrisation_can_be_removed_after_convert():
+    parametrised(model := nn.Sequential(nn.BatchNorm2d(4)))
+    layer = parametrize.remove_parametrizations(convert(model)[0], 'weight')
+    assert type(layer) is mmsyncnorm.FusedBatchNorm2d
+    assert error(layer.weight, nn.Softplus()(torch.ones(4))) == 0
+
+
+@pytest.mark.parametrize('prepare', [parametrised, pruned])
+def test_an_activated_layer_keeps_its_weight_and_hooks(prepare):
+    model = randomised(nn.Sequential(InPlaceABN(4)))
+    prepare(model)
+    model[0].register_forward_hook(lambda _, __, y: y - 1)
+    layer, x = model[0], torch.randn(3, 4, 5, 5)
+    expected = model(x)
+    assert error(revert(model)(x), expected) < 1e-5 and error(layer(x), expected) == 0
+
+
+def sharded_steps(rank, stock, x):
+    from torch.distributed.fsdp import FSDPModule, fully_shard
+
+    model, errors = copy.deepcopy(stock), []
+    sharded = [fully_shard(module) for module in (model[1], model)]
+    for change in (convert, fuse, fuse, revert):
+        y = change(model)(x)
+        y.sum().backward()
+        errors.append(error(y, stock(x)))
+        assert all(isinstance(module, FSDPModule) for module in sharded)
+        assert ('Fused' in type(model[1]).__name__) == (change is not revert)
+    return max(errors)
+
+
+def test_sharded_modules_stay_sharded(ranks):
+    if not hasattr(pytest.importorskip('torch.distributed.fsdp'), 'fully_shard'):
+        pytest.skip('needs fully_shard')
+    stock = randomised(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.ReLU()))
+    assert max(ranks(2).run(sharded_steps, stock, torch.randn(2, 3, 4, 4))) < 1e-5
+
+
+@pytest.mark.parametrize('activation', [row.name for row in ACTIVATIONS[1:]])
+def test_each_activation_reverts(activation):
+    layer, x = mmsyncnorm.FusedGroupNorm(2, 4, activation=activation), torch.randn(3, 4, 50)
+    nn.init.constant_(layer.weight, 4)
+    assert error(revert(layer)(x), layer(x)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    'before, after, shape, dimensions',
+    [
+        ([], [nn.Conv1d(4, 2, 1)], (3, 4, 5), 1),
+        ([nn.Conv2d(2, 1, 1), nn.Flatten()], [], (3, 2, 2, 2), 1),
+        ([nn.Conv3d(2, 4, 1)], [], (3, 2, 2, 2, 2), 3),
+        ([], [], (3, 4, 2, 2, 2), 2),  # Nothing tells, and the wrong class does no harm.
+    ],
+)
+def test_a_layer_of_any_dimensions_reverts_to_one(before, after, shape, dimensions):
+    model = nn.Sequential(*before, InPlaceABN(4, activation='none'), *after)
+    x = torch.randn(shape)
+    expected, stored = model(x), pickle.dumps(revert(model))
+    assert names(model)[len(before)] == f'BatchNorm{dimensions}d' and b'mmsyncnorm' not in stored
+    for same in (pickle.loads(stored), torch.jit.script(model), convert(copy.deepcopy(model))):
+        assert error(same(x), expected) < 1e-5
 
 
 @pytest.mark.parametrize(
     'cfg, message',
     [
-        ({'type': 'GN'}, 'one of naiveSyncBN1d'),
-        ({'type': 'SyncND'}, 'one of naiveSyncBN1d'),
+        ({'type': 'GN'}, 'one of .*naiveSyncBN1d'),
+        ({'type': 'SyncND'}, 'one of .*naiveSyncBN1d'),
         ('naiveSyncBN2d', r'Give dict\(type=...\)'),
         ({'type': 'inplaceABN', 'activation': 'relu'}, 'would change what the model computes'),
     ],
 )
 def test_bad_configs_leave_the_model_alone(cfg, message):
     model = mixed_model()
-    before = list(model)
+    before = names(model)
     with pytest.raises(ValueError, match=message):
         convert(model, cfg)
-    assert list(model) == before
+    assert names(model) == before
 
 
 def activated_model():
@@ -107,35 +287,6 @@ def test_a_reverted_model_survives_the_tools_that_drop_activations(tmp_path):
     for tool in (fuse_conv_bn, convert_sync_batchnorm, nn.SyncBatchNorm.convert_sync_batchnorm):
         assert error(tool(copy.deepcopy(model)).eval()(x), expected) < 1e-5
     assert error(onnx_output(model, x, tmp_path / 'model.onnx'), expected) < 1e-5
-
-
-def test_fx_keeps_the_activation():
-    from mmengine.model.efficient_conv_bn_eval import (
-        turn_on_efficient_conv_bn_eval_for_single_model,
-    )
-
-    model = randomised(nn.Sequential(nn.Conv2d(3, 4, 1), InPlaceABN(4))).eval()
-    x = torch.randn(2, 3, 4, 4)
-    expected = model(x)
-    turn_on_efficient_conv_bn_eval_for_single_model(model)
-    assert error(model(x), expected) == 0
-
-
-def run_hook(model, /, **config):
-    runner = SimpleNamespace(model=model, cfg=config, logger=mock.Mock())
-    FuseNormHook().before_run(runner)
-    return runner.logger
-
-
-def test_the_hook_refuses_what_drops_an_activation():
-    cfg = {'norm_cfg': {'type': 'inplaceABNSync', 'activation': 'leaky_relu'}}
-    for model, config, message in [
-        (ConvModule(3, 4, 1, **cfg), {'sync_bn': 'torch'}, 'sync_bn would drop'),
-        (ConvModule(3, 4, 1, efficient_conv_bn_eval=True, **cfg), {}, 'efficient_conv_bn_eval'),
-        (fuse_conv_bn(ConvModule(3, 4, 1, **cfg)), {'model': cfg}, 'folding has dropped it'),
-    ]:
-        with pytest.raises(ValueError, match=f'{message}.*revert'):
-            run_hook(model, **config)
 
 
 def pretrained_resnet18():

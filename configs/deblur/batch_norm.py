@@ -1,5 +1,6 @@
 # The recipe and the learning rates were chosen on the photo `chelsea`, so it is not tested on.
 custom_imports = dict(imports=['mmsyncnorm', 'mmsyncnorm.demo.deblur'])
+custom_hooks = [dict(type='mmsyncnorm.FuseNormHook')]
 model = dict(type='DeblurNet', norm_cfg=dict(type='naiveSyncBN2d'))
 
 train_dataloader = dict(

@@ -1,5 +1,6 @@
 # One sample on each rank: tools/dist_train.sh configs/digits/naive_sync_bn.py 2
 custom_imports = dict(imports=['mmsyncnorm', 'mmsyncnorm.demo.digits'])
+custom_hooks = [dict(type='mmsyncnorm.FuseNormHook')]
 model = dict(
     type='DigitsNet',
     norm_cfg=dict(type='naiveSyncBN2d', momentum=0.02),

@@ -1,7 +1,7 @@
-# The least memory. The layer's default activation would land before each residual add, so it has
-# none, and the hook moves the model's own ReLUs into it.
+# This layer needs no hook: it fuses the model's own ReLUs, and recomputes, by itself.
 _base_ = 'retinanet_r50_sync.py'
-custom_hooks = [dict(type='FuseNormHook', recompute=True)]
+custom_imports = dict(imports=['mmsyncnorm'])
+custom_hooks = []
 
-norm_cfg = dict(type='inplaceABNSync', activation='identity')
+norm_cfg = dict(type='inplaceABNSync')
 model = dict(backbone=dict(norm_cfg=norm_cfg), neck=dict(norm_cfg=norm_cfg))

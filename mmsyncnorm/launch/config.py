@@ -26,11 +26,27 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         choices=['none', 'pytorch', 'slurm', 'mpi'],
         help="defaults to 'pytorch' under torchrun, and otherwise to 'none'",
     )
+    parser.add_argument('--fuse', action='store_true', help='convert and fuse the norm layers')
+    parser.add_argument(
+        '--sync', action='store_true', help='as --fuse, and synchronise every batch norm'
+    )
     return parser
 
 
 def _open_skipping_bom(file: str, mode: str = 'r', encoding: str | None = None) -> IO[Any]:
     return open(file, mode, encoding='utf-8-sig' if mode == 'r' else encoding)
+
+
+def _add_the_hook(config: Config, sync: bool) -> None:
+    """A hook that the config has already keeps its settings."""
+    hooks = list(config.get('custom_hooks') or ())
+    ours = [hook for hook in hooks if 'FuseNormHook' in str(hook.get('type'))]
+    if not ours:
+        ours = [{'type': 'mmsyncnorm.FuseNormHook'}]
+        hooks += ours
+    if sync:
+        ours[0]['sync'] = True
+    config.custom_hooks = hooks
 
 
 def load_config(arguments: argparse.Namespace) -> Config:
@@ -51,4 +67,6 @@ def load_config(arguments: argparse.Namespace) -> Config:
     if 'model' not in config:
         raise UsageError(f'{path} defines no model. Give a full config, not one of its bases.')
     config.work_dir = arguments.work_dir or config.get('work_dir') or f'work_dirs/{path.stem}'
+    if arguments.fuse or arguments.sync:
+        _add_the_hook(config, arguments.sync)
     return config

@@ -15,7 +15,10 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import RUNNERS
 from mmengine.runner import Runner
 
-from ..openmmlab.audit import DroppedActivationError, audit
+from ..compat import without_ddp_sync_check
+from ..conversion import ConversionError
+from ..layers.folding import DroppedActivationError
+from ..openmmlab.hook import FuseNormHook
 from ..ops.backends import backend_for
 from . import UsageError
 from .checkpoints import mmengine_objects_allowed, read_checkpoint
@@ -44,18 +47,29 @@ def enable_amp(config: Config) -> None:
         wrapper.setdefault('loss_scale', 'dynamic')
 
 
-def _start_cpu_ranks(config: Config) -> None:
+def _build(config: Config) -> Any:
+    return RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
+
+
+def _build_on_cpu_ranks(config: Config) -> Any:
     """mmengine would pick a GPU for each rank, and give its number to DDP."""
     if config.launcher != 'pytorch':
         raise UsageError(f'--launcher {config.launcher} needs GPUs. Start CPU ranks with torchrun.')
     seconds = config.get('env_cfg', {}).get('dist_cfg', {}).get('timeout', 1800)
-    dist.init_process_group('gloo', timeout=timedelta(seconds=seconds))
+    if not dist.is_initialized():
+        dist.init_process_group('gloo', timeout=timedelta(seconds=seconds))
     wrapper = config.get('model_wrapper_cfg') or {
         'type': 'MMDistributedDataParallel',
         'broadcast_buffers': False,
         'find_unused_parameters': config.get('find_unused_parameters', False),
     }
     config.model_wrapper_cfg = {**wrapper, 'device_ids': None}
+    with without_ddp_sync_check():  # The Runner wraps the model before the hook converts it.
+        runner = _build(config)
+    converts = any(isinstance(hook, FuseNormHook) for hook in runner.hooks)
+    if not converts and any(isinstance(m, torch.nn.SyncBatchNorm) for m in runner.model.modules()):
+        raise UsageError("torch's SyncBatchNorm needs GPUs. Pass --fuse to run it on CPU ranks.")
+    return runner
 
 
 def build_runner(config: Config, launcher: str | None, resume: str | None = None) -> Any:
@@ -69,11 +83,11 @@ def build_runner(config: Config, launcher: str | None, resume: str | None = None
     if checkpoint and '://' not in checkpoint and not config.resume:
         read_checkpoint(checkpoint, for_runner=True)  # Fail now and clearly.
     if config.launcher != 'none' and get_device() == 'cpu':
-        _start_cpu_ranks(config)
-    runner = RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
+        runner = _build_on_cpu_ranks(config)
+    else:
+        runner = _build(config)
     if resume_hook:
         runner.register_hook(resume_hook)
-    audit(runner)
     device = torch.empty(0, device=get_device()).device
     runner.logger.info(f'mmsyncnorm runs on {device} with: {backend_for(device).name}')
     return runner
@@ -84,7 +98,7 @@ def as_a_command() -> Iterator[None]:
     try:
         with mmengine_objects_allowed():
             yield
-    except (UsageError, DroppedActivationError) as error:
+    except (UsageError, ConversionError, DroppedActivationError) as error:
         sys.exit(f'error: {error}')
     if dist.is_initialized():
         dist.barrier()

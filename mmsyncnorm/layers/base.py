@@ -21,6 +21,7 @@ from ..exchange.ranks import SyncGroup
 from ..ops import State
 from ..ops.options import maker
 from . import tracing
+from .folding import RefusesFolding
 
 _parameters_of = itemgetter('weight', 'bias')
 _buffers_of = itemgetter('running_mean', 'running_var', 'num_batches_tracked')
@@ -177,7 +178,7 @@ class BatchStatisticsNorm(TrackingNorm):
         return Description(options, uses_buffers, training, training and self.sync)
 
 
-class ActivatedBatchNorm(BatchStatisticsNorm, _BatchNorm):
+class ActivatedBatchNorm(RefusesFolding, BatchStatisticsNorm, _BatchNorm):
     """A ``_BatchNorm``, so that ``norm_eval``, ``norm_decay_mult`` and PreciseBN find it.
 
     Each layer names ``_BatchNorm`` among its bases again, since mmengine's initialisers look at

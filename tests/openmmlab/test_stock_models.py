@@ -1,9 +1,8 @@
-"""Real mmseg and mmdet models, with only norm_cfg and a hook changed."""
+"""Our configs and the guide, on real mmseg and mmdet."""
 
 import copy
 import math
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,13 +17,13 @@ from models import assert_same_training, flat, fused_calls
 from torch.nn.modules.batchnorm import _BatchNorm
 from truth import error, randomised
 
-from mmsyncnorm import fuse
+from mmsyncnorm import convert, fuse
+from mmsyncnorm.compat import without_ddp_sync_check
 from mmsyncnorm.launch.checkpoints import mmengine_objects_allowed
-from mmsyncnorm.openmmlab.audit import activated_before_an_add
 
 PACKAGES = ['mmseg', 'mmdet']
 METRICS = {'mmseg': 'mIoU', 'mmdet': 'coco/bbox_mAP'}
-NORMS = [{'type': 'naiveSyncBN2d'}, {'type': 'inplaceABNSync', 'activation': 'identity'}]
+NORMS = [{'type': 'naiveSyncBN2d'}, {'type': 'inplaceABNSync'}]
 
 
 def build(package, config):
@@ -48,11 +47,11 @@ def test_our_launcher_trains_and_validates_on_two_ranks(
     config_text, deployment = snippets('docs/guide.md', 'python')
     _, training, testing = snippets('docs/guide.md', 'bash')
     (tmp_path / 'guide.py').write_text(config_text)
-    base = tmp_path / 'guide.py' if package == 'mmseg' else 'inplace'
+    base = tmp_path / 'guide.py' if package == 'mmseg' else 'sync'
     small_config(package, base).rename(tmp_path / 'my_config.py')
     (tmp_path / 'tools').symlink_to(ROOT / 'tools')
     output = run('bash', '-ec', training, cwd=tmp_path)
-    assert 'fused backbone.layer2.0.bn2 + add + relu' in output and logged(METRICS[package], output)
+    assert 'fused backbone.layer1.0.bn2 + add + relu' in output and logged(METRICS[package], output)
     assert len(logged('loss', output)) == 4 and all(map(math.isfinite, logged('loss', output)))
     if package == 'mmseg':
         monkeypatch.chdir(tmp_path)
@@ -60,7 +59,7 @@ def test_our_launcher_trains_and_validates_on_two_ranks(
         tool('test.py', *testing.split()[2:])
         with mmengine_objects_allowed():
             exec(deployment, scope := {})
-        assert type(scope['model'].backbone.layer1[0].bn1) is torch.nn.BatchNorm2d
+        assert isinstance(scope['model'].backbone.layer1[0].bn1, torch.nn.SyncBatchNorm)
 
 
 def plain_runner(rank, path, changes):
@@ -71,7 +70,8 @@ def plain_runner(rank, path, changes):
     wrapper = {'type': 'MMDistributedDataParallel', 'device_ids': None, 'broadcast_buffers': False}
     config.model_wrapper_cfg = wrapper
     MMLogger._instance_dict.clear()
-    runner = Runner.from_cfg(config)
+    with without_ddp_sync_check():  # As on GPUs.
+        runner = Runner.from_cfg(config)
     with mmengine_objects_allowed():
         model = runner.train().module
     log = Path(runner.logger.log_file).read_text() if rank == 0 else ''
@@ -111,7 +111,7 @@ def logits_and_gradients(model, x):
 
 
 def on_a_rank(rank, package, config, state, xs, fuses):
-    model = build(package, config).to(xs[0].dtype).train()
+    model = convert(build(package, config), sync=True).to(xs[0].dtype).train()
     model.load_state_dict(state, strict=True)
     return logits_and_gradients(fuse(model) if fuses else model, xs[rank])
 
@@ -164,46 +164,60 @@ def test_backbone_options_and_weight_decay(package, norm_cfg):
         assert not parameter.requires_grad or (group['weight_decay'] == 0) == (parameter.dim() == 1)
 
 
+def saved_bytes(model, x):
+    """What a forward leaves allocated, in a step after the first."""
+    flat(model(x)).sum().backward()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        outputs = model(x)
+    assert outputs
+    return sum(event.self_cpu_memory_usage for event in profile.events())
+
+
 @pytest.mark.parametrize('with_cp', [False, True])
+@pytest.mark.parametrize('name', ['inplaceABN', 'inplaceABNSync'])
 @pytest.mark.parametrize('package', PACKAGES)
-def test_a_bare_in_place_layer_has_right_gradients_and_is_named(package, with_cp):
+def test_the_in_place_layer_alone_keeps_the_function_and_fuses(package, name, with_cp):
     config = {'type': 'ResNet', 'depth': 18, 'base_channels': 8, 'stem_channels': 8}
-    config.update(norm_eval=False, with_cp=with_cp, norm_cfg={'type': 'inplaceABNSync'})
-    ours = randomised(build(package, config))
-    stock = build(package, {**config, 'norm_cfg': {'type': 'BN'}})
-    stock.load_state_dict(ours.state_dict())
-    for layer in stock.modules():
-        if isinstance(layer, _BatchNorm):
-            layer.register_forward_hook(lambda _, __, y: torch.nn.functional.leaky_relu(y))
-    assert_same_training(ours, stock, torch.randn(4, 3, 64, 64), compare_buffers=not with_cp)
-    named = activated_before_an_add(ours)
-    assert len(named) == 11 and {'layer1.0.bn2', 'layer2.0.downsample.1'} <= set(named)
+    config.update(norm_eval=False, with_cp=with_cp)
+    stock = randomised(build(package, {**config, 'norm_cfg': {'type': 'BN'}}))
+    ours = build(package, {**config, 'norm_cfg': {'type': name}})
+    ours.load_state_dict(stock.state_dict(), strict=True)
+    x = torch.randn(4, 3, 64, 64)
+    for _ in range(3):
+        assert_same_training(ours, stock, x, compare_buffers=not with_cp)
+    # A block's last ReLU lies outside its checkpoint.
+    assert len(fused_calls(ours, x)) == (9 if with_cp else 17)
+    if not with_cp:
+        assert saved_bytes(ours, x) < 0.8 * saved_bytes(stock, x)
+    stock.eval(), ours.eval()
+    assert_same_training(ours, stock, x)
 
 
-def test_the_launcher_warns_of_the_default_activation_and_refuses_sync_bn(small_config):
+@pytest.mark.parametrize('package', PACKAGES)
+def test_a_config_without_the_in_place_layers_activation_has_none(package):
+    block = build(
+        package,
+        {
+            'type': 'ConvModule',
+            'in_channels': 3,
+            'out_channels': 4,
+            'kernel_size': 1,
+            'norm_cfg': {'type': 'inplaceABNSync'},
+            'act_cfg': None,
+        },
+    )
+    x = torch.randn(2, 3, 4, 4)
+    assert error(block(x), torch.nn.BatchNorm2d(4)(block.conv(x))) < 1e-5
+
+
+def test_the_launcher_warns_of_an_activation_before_an_add(small_config):
     config = small_config('mmseg', 'sync')
-    options = '--cfg-options', 'model.backbone.norm_cfg.type=inplaceABNSync', 'custom_hooks=None'
-    tool('train.py', config, *options, 'train_dataloader.batch_size=2', 'train_cfg.max_iters=1')
+    norm = 'model.backbone.norm_cfg'
+    options = (
+        f'{norm}.type=inplaceABNSync',
+        f'{norm}.activation=leaky_relu',
+        'train_cfg.max_iters=1',
+    )
+    tool('train.py', config, '--cfg-options', *options, 'train_dataloader.batch_size=2')
     log = max(config.parent.glob('*/*.log')).read_text()
     assert 'ruins pretrained weights: backbone.layer1.0.bn2' in log
-    with pytest.raises(SystemExit, match='error: sync_bn would drop'):
-        tool('train.py', config, *options, 'sync_bn=torch')
-
-
-# mmdet3d's other modules need a dozen more packages. This is the one that registers our names.
-MMDET3D = """
-import importlib.util, pathlib
-path = pathlib.Path(importlib.util.find_spec('mmdet3d').origin).parent / 'models/layers/norm.py'
-spec = importlib.util.spec_from_file_location('mmdet3d.models.layers.norm', path)
-spec.loader.exec_module(importlib.util.module_from_spec(spec))
-"""
-BUILD = """
-from mmcv.cnn import build_norm_layer
-print(*(type(build_norm_layer(dict(type=f'naiveSyncBN{n}d'), 4)[1]).__module__ for n in (1, 2)))
-"""
-
-
-@pytest.mark.parametrize('order', [1, -1])
-def test_mmdet3d_before_or_after_us(order):
-    output = run(sys.executable, '-c', ''.join([MMDET3D, 'import mmsyncnorm\n'][::order]) + BUILD)
-    assert output.split()[-2:] == ['mmsyncnorm.layers.batch_norm'] * 2

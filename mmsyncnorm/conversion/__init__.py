@@ -1,0 +1,12 @@
+"""Turns a model's torch layers into ours, and back.
+
+A layer stays the same object and only its class changes, so it keeps all that it had.
+"""
+
+from .replacement import guard_replacements
+from .to_ours import ConversionError, convert
+from .to_torch import revert
+
+__all__ = ['ConversionError', 'convert', 'revert']
+
+guard_replacements()

@@ -1,0 +1,106 @@
+"""``revert``."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from mmengine.logging import print_log
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+
+from ..activations import activation_name
+from ..fusion import unfuse
+from ..layers.base import ActivatedNorm
+from ..layers.deconv import SyncND, SyncNDConv2d
+from . import classes
+
+_ACTIVATION_MODULES: dict[str, Callable[[float], nn.Module]] = {
+    'relu': lambda _: nn.ReLU(),
+    'leaky_relu': nn.LeakyReLU,
+    'elu': nn.ELU,
+    'silu': lambda _: nn.SiLU(),
+    'gelu': lambda _: nn.GELU(),
+    'gelu_tanh': lambda _: nn.GELU('tanh'),
+    'relu6': lambda _: nn.ReLU6(),
+    'hardswish': lambda _: nn.Hardswish(),
+}
+
+
+def activation_module(layer: ActivatedNorm) -> nn.Module:
+    return _ACTIVATION_MODULES[activation_name(layer.activation)](layer.activation_param)
+
+
+def _likely_dimensions(modules: list[nn.Module], position: int) -> int:
+    """Go by the nearest neighbour whose width fits, first among those defined before the layer."""
+    width = modules[position].num_features
+    for side, neighbours in (('out', modules[:position][::-1]), ('in', modules[position:])):
+        for module in neighbours:
+            if isinstance(module, nn.Flatten) and side == 'out' and module.end_dim == -1:
+                return max(module.start_dim - 1, 1)
+            if isinstance(module, (_ConvNd, nn.Linear)):
+                if isinstance(module, _ConvNd) and getattr(module, f'{side}_channels') == width:
+                    return len(module.kernel_size)
+                if getattr(module, f'{side}_features', None) == width:
+                    return 1
+    return 2
+
+
+def _make_plain(layer: Any, likely_dimensions: Callable[[], int]) -> None:
+    row = classes.row_of(layer)
+    assert row is not None
+    if row.torch is None and classes.parts_of(layer).theirs is None:
+        # A wrong guess must not refuse an input. Unlike a function of ours, this one needs no
+        # import in a pickle, and scripts.
+        layer._check_input_dim = torch.numel
+    classes.change_class(layer, row.torch or getattr(nn, f'BatchNorm{likely_dimensions()}d'))
+    for name in (*ActivatedNorm.OWN_ATTRIBUTES, 'source_dimensions'):
+        vars(layer).pop(name, None)
+
+
+def _split_off_activation(layer: ActivatedNorm) -> nn.Sequential:
+    """The norm is a twin, so that whoever still holds the layer keeps its activation."""
+    norm = object.__new__(type(layer))
+    vars(norm).update(vars(layer))
+    pair = nn.Sequential(norm, activation_module(layer))
+    pair.training = pair[1].training = layer.training
+    for name in vars(pair):
+        # These hooks saw the activated output. Those before forward may prune the weight.
+        if name.startswith(('_forward_hooks', '_backward_', '_is_full_backward_hook')):
+            vars(pair)[name], vars(norm)[name] = vars(norm)[name], vars(pair)[name]
+    return pair
+
+
+def revert(model: nn.Module) -> nn.Module:
+    """Undo ``fuse`` and ``convert``, and return a model of plain, local torch layers.
+
+    A layer with an activation of its own becomes ``Sequential(norm, activation)``. A whitening
+    layer in eval mode is folded into a convolution; in training it has no plain form.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f'revert() takes an nn.Module, got {type(model).__name__}.')
+    unfuse(model)
+    paths, modules = map(list, zip(*model.named_modules()))
+    replacements: dict[nn.Module, nn.Module] = {}
+    nearby: int | None = 2  # The dimensions of the last convolution; None after a linear layer.
+    for position, (path, layer) in enumerate(zip(paths, modules)):
+        if isinstance(layer, (_ConvNd, nn.Linear)):
+            nearby = len(layer.kernel_size) if isinstance(layer, _ConvNd) else None
+        if isinstance(layer, ActivatedNorm):
+            if not classes.has_known_forward(layer):
+                print_log(f'revert left {path}: it has its own forward.', 'current')
+                continue
+            if layer.has_activation:
+                pair = replacements[layer] = _split_off_activation(layer)
+                layer = pair[0]
+            _make_plain(layer, partial(_likely_dimensions, modules, position))
+        elif isinstance(layer, SyncNDConv2d) and not layer.training:
+            replacements[layer] = layer.fold()
+        elif isinstance(layer, SyncND) and not layer.training and nearby:
+            replacements[layer] = layer.fold(nearby)
+        elif isinstance(layer, (SyncND, SyncNDConv2d)):
+            print_log(f'revert left {path}: it folds only in eval, on images.', 'current')
+    for parent in modules:
+        for name, child in parent._modules.items():
+            parent._modules[name] = replacements.get(child, child)
+    return replacements.get(model, model)

@@ -1,0 +1,49 @@
+"""Stops tools that fold a batch norm into a convolution from dropping its activation.
+
+They take any ``_BatchNorm`` for a plain one, read its tensors and never call it. No hook of torch's
+sees that, so the layer looks at who is reading.
+"""
+
+from typing import Any
+
+from torch import nn
+
+from ..compat import callers, is_compiling
+from ..log import warn_once
+
+_FOLDERS = '_fuse_conv_bn', 'efficient_conv_bn_eval_forward', 'fuse_conv_bn_eval'
+_CONVERTER = 'convert_sync_batchnorm'
+
+
+class DroppedActivationError(ValueError):
+    def __init__(self, what: str, layer: Any) -> None:
+        super().__init__(
+            f'{what} would drop the {layer.activation} of a {type(layer).__name__}. Call '
+            'mmsyncnorm.revert() first, or give the layer no activation and let fuse() move the '
+            "model's own into it."
+        )
+
+
+class RefusesFolding:
+    """For a ``_BatchNorm`` that may have an activation."""
+
+    has_activation: Any
+
+    def _read_running_var(self: Any) -> Any:
+        if not is_compiling():
+            reader, its_caller = callers()
+            # Given a parent, the converter registers its result, and there we keep the function.
+            drops = reader in _FOLDERS or reader == _CONVERTER != its_caller
+            if drops and self.has_activation:
+                raise DroppedActivationError(reader, self)
+        return nn.Module.__getattr__(self, 'running_var')
+
+    running_var: Any = property(_read_running_var)
+
+    def __bool__(self) -> bool:
+        """``ConvModule`` turns its efficient eval on only ``if self.norm``."""
+        if is_compiling() or callers()[0] != 'turn_on_efficient_conv_bn_eval':
+            return True
+        if self.has_activation:
+            warn_once('efficient_conv_bn_eval stays off where the norm has an activation.')
+        return not self.has_activation

@@ -38,6 +38,7 @@ from mmsyncnorm.host_copy import HostCopy
 
 CPU = torch.device('cpu')
 SHORT, LONG = partial(NaiveSyncBatchNorm1d, 4), partial(SyncND, 64)
+each_backend = pytest.mark.parametrize('backend', ['reference', backends.BEST_CPU])
 
 
 @contextmanager
@@ -83,7 +84,7 @@ def step_after_many(rank, backend, layer, xs, dys):
         return found
 
 
-@pytest.mark.parametrize('backend', ['reference', backends.BEST_CPU])
+@each_backend
 def test_reused_envelopes_are_clean_and_give_one_big_batch(ranks, backend):
     layer, (x, dy) = randomised(NaiveSyncBatchNorm2d(8)), batch(4, 8, 3, 3)
     found = ranks(3).run(step_after_many, backend, layer, x.split((3, 0, 1)), dy.split((3, 0, 1)))
@@ -190,17 +191,18 @@ class Allocations(TorchDispatchMode):
         return [str(operator) for operator, storage in self.made if not storage.expired()]
 
 
-def warm_up(rank):
+def warm_up(rank, backend):
     model = TwoLayers(SHORT(), LONG())
-    with as_on_gpus(model), Allocations() as allocations:
+    with as_on_gpus(model), backends.use(backend), Allocations() as allocations:
         for _ in range(3):
             torch.autograd.grad(sum(model(False)), list(model.parameters()))
         model.head(torch.randn(3, 4))  # gloo's thread lets go of a buffer a moment late.
     return allocations.alive(), len(allocations.made)
 
 
-def test_no_tensor_made_in_a_warm_up_outlives_it(ranks):
-    for alive, made in ranks(2).run(warm_up):
+@each_backend
+def test_no_tensor_made_in_a_warm_up_outlives_it(ranks, backend):
+    for alive, made in ranks(2).run(warm_up, backend):
         assert made and alive == []
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -68,6 +69,29 @@ def fail_in_emulation(rank, fault):
 def test_the_kernel_reports_the_first_fault_and_gives_nan_from_then_on(ranks):
     assert ranks(3).run(fail_in_emulation, 'elsewhere') == [[1, 1, 7], [1, 0, 9], [1, 1, 7]]
     assert ranks(3).run(fail_in_emulation, 'absent') == [[2, 1, 7], [0, 0, 0], [2, 1, 7]]
+
+
+def use_the_transport_in_emulation(rank):
+    cpu, group, zeros = torch.device('cpu'), dist.new_group(), torch.zeros
+    with (
+        mock.patch.object(peer_memory, 'open_gpu', lambda _: emulation.open_gpu()),
+        mock.patch.object(peer_memory, 'StreamOrder', lambda _: mock.Mock(current_handle=int)),
+        mock.patch('torch.zeros', lambda *size, pin_memory=0, **options: zeros(*size, **options)),
+    ):
+        transport, _ = peer_memory.agree_on_transport(cpu, group, timedelta(minutes=1), True, True)
+    exchange.group_exchange(group).transports[cpu] = transport
+    head, neck = (exchange.SyncGroup(group).exchange() for _ in range(2))
+    for layer, size in ((head, 5), (neck, 5), (head, CAPACITY + 1)):
+        parts = sums_of_ranks(size)
+        torch.testing.assert_close(layer.sum(parts[rank], 'forward'), parts.sum(0))
+    assert (head if rank else neck).sum(torch.ones(5).double(), 'forward').isnan().all()
+    with pytest.raises(RuntimeError, match='different order'):
+        head.sum(torch.ones(5).double(), 'forward')
+    return transport.name
+
+
+def test_the_transport_adds_and_reports_a_swap_at_the_next_exchange(ranks):
+    assert ranks(3).run(use_the_transport_in_emulation) == ['peer memory'] * 3
 
 
 def transport_name(rank=None):

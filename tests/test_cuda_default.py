@@ -6,13 +6,14 @@ import backends
 import emulation
 import pytest
 import torch
+import torch.nn.functional as F
 from commands import ROOT, logged, tool
 from emulation.card import emulated_card
 from mmengine.logging import MMLogger
 from torch.utils._python_dispatch import TorchDispatchMode
 from truth import assert_matches, channels_last, check_step, expected_step, randomised, step
 
-from mmsyncnorm import NaiveSyncBatchNorm2d
+from mmsyncnorm import FusedGroupNorm, NaiveSyncBatchNorm2d, fuse
 from mmsyncnorm.activations import NONE, NUMBERS
 from mmsyncnorm.device_check import check_device, check_devices
 from mmsyncnorm.ops import Passes, nvrtc
@@ -77,6 +78,38 @@ def test_each_activation_of_a_model_is_a_variant_with_its_own_check(card, caplog
         check_step(randomised(NaiveSyncBatchNorm2d(6, activation=name)), x)
     assert card.compiled == [ALIGNED._replace(activation=NUMBERS[name]) for name in names]
     assert caplog.text.count('failed') == caplog.text.count('activation elu failed') == 1
+
+
+class Block(torch.nn.Module):
+    def __init__(self, batch_norm, group_norm):
+        super().__init__()
+        self.frozen = batch_norm(4).requires_grad_(False).eval()
+        self.group, self.last = group_norm(2, 4), batch_norm(4)
+        self.convolution = torch.nn.Conv2d(4, 4, 3, padding=1, bias=False)
+
+    def forward(self, x):
+        y = F.silu(self.group(F.relu(self.frozen(x))))
+        return F.silu(self.last(self.convolution(y)) + x)
+
+
+def test_a_fused_block_matches_torch_at_every_step(card, caplog):
+    stock = randomised(Block(torch.nn.BatchNorm2d, torch.nn.GroupNorm)).double()
+    ours = fuse(Block(NaiveSyncBatchNorm2d, FusedGroupNorm))
+    ours.load_state_dict(stock.state_dict())
+    for _ in range(4):
+        x, dy = torch.randn(2, 3, 4, 6, 6)
+        results = []
+        for model, dtype in (ours, torch.float32), (stock, torch.float64):
+            leaves = [
+                x.to(dtype, copy=True).requires_grad_(),
+                *model.group.parameters(),
+                model.last.weight,
+            ]
+            y = model(leaves[0])
+            results.append(dict(enumerate([y, *torch.autograd.grad(y, leaves, dy.to(dtype))])))
+        assert_matches(*results, 1e-5)
+    used = {variant.activation for variant in card.compiled}
+    assert used == {NONE, NUMBERS['relu'], NUMBERS['silu']} and 'reference' not in caplog.text
 
 
 def test_a_later_process_compiles_nothing_and_checks_again(card, tmp_path, caplog):

@@ -149,6 +149,18 @@ def test_a_subclass_keeps_its_methods():
     assert type(revert(model)[0]) is Frozen
 
 
+class OwnSync(nn.SyncBatchNorm):
+    pass
+
+
+def test_a_synchronised_subclass_and_a_quantised_layer_come_back_whole():
+    one = nn.Parameter(torch.ones(4))
+    model = nn.Sequential(OwnSync(4), torch.ao.nn.quantized.GroupNorm(2, 4, one, one, 1.0, 0))
+    stock = copy.deepcopy(model)
+    assert convert(model)[0].sync_group is not None and type(model[1]) is type(stock[1])
+    assert type(revert(model)[0]) is OwnSync and set(vars(model[0])) == set(vars(stock[0]))
+
+
 def parametrised(model):
     parametrize.register_parametrization(model[0], 'weight', nn.Softplus())
 
@@ -230,6 +242,7 @@ def test_each_activation_reverts(activation):
     [
         ([], [nn.Conv1d(4, 2, 1)], (3, 4, 5), 1),
         ([nn.Conv2d(2, 1, 1), nn.Flatten()], [], (3, 2, 2, 2), 1),
+        ([nn.Conv2d(2, 8, 1), nn.GLU(1)], [], (3, 2, 2, 2), 2),
         ([nn.Conv3d(2, 4, 1)], [], (3, 2, 2, 2, 2), 3),
         ([], [], (3, 4, 2, 2, 2), 2),  # Nothing tells, and the wrong class does no harm.
     ],

@@ -115,6 +115,7 @@ def test_only_a_replacement_made_from_the_layer_is_refused():
         lambda _: nn.SyncBatchNorm(4),
         lambda _: nn.Identity(),
         checkpoint_wrapper,
+        lambda layer: torch.jit.trace(layer, torch.randn(2, 4, 3, 3)),
         revert,
     ):
         model = block('naiveSyncBN2d')

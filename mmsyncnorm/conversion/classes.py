@@ -111,6 +111,8 @@ def has_drop_and_act(layer: nn.Module) -> bool:
 def has_known_forward(layer: nn.Module) -> bool:
     if 'forward' in vars(layer) or isinstance(layer, nn.modules.lazy.LazyModuleMixin):
         return False
+    if type(layer).__module__.startswith('torch.ao.'):  # Quantised, under the same names.
+        return False
     forward = _forward_of(type(layer))
     return forward in _KNOWN or forward[0] == 'mmsyncnorm'
 

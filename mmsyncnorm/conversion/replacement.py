@@ -28,7 +28,8 @@ def _shares_memory(first: object, second: object) -> bool:
 
 
 def _is_made_from(new: nn.Module, old: Any) -> bool:
-    # Not by attribute: a wrapper around the old layer may pass those on.
+    if 'BatchNorm' not in type(new).__name__:  # A wrapper or a trace shares the tensors too.
+        return False
     mine, theirs = ({**module._parameters, **module._buffers} for module in (old, new))
     if all(tensor is None for tensor in (*mine.values(), *theirs.values())):
         return isinstance(new, nn.SyncBatchNorm)  # There is no tensor to tell by.
@@ -48,7 +49,7 @@ def _keep_function(parent: nn.Module, name: str, new: Any) -> Any:
     old = parent._modules.get(name)
     if not isinstance(old, ActivatedNorm) or not isinstance(old, _BatchNorm):
         return None
-    if new is None or isinstance(new, ActivatedNorm) or not _is_made_from(new, old):
+    if isinstance(new, ActivatedNorm) or not _is_made_from(new, old):
         return None
     if classes.synchronising_mode(new):
         warn_once('convert_sync_batchnorm keeps our layers, and synchronises them.')

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..layers.base import ActivatedNorm
 from ..layers.deconv import SyncND, SyncNDConv2d
 from . import classes
 
+_TELL_DIMENSIONS = _ConvNd, nn.Linear, nn.Flatten
 _ACTIVATION_MODULES: dict[str, Callable[[float], nn.Module]] = {
     'relu': lambda _: nn.ReLU(),
     'leaky_relu': nn.LeakyReLU,
@@ -32,23 +34,22 @@ def activation_module(layer: ActivatedNorm) -> nn.Module:
 
 
 def _likely_dimensions(modules: list[nn.Module], position: int) -> int:
-    """Go by the nearest neighbour whose width fits, first among those defined before the layer."""
-    width = modules[position].num_features
+    """Go by the layer defined before, or by the one after if only that has the right width."""
+    guesses = []
     for side, neighbours in (('out', modules[:position][::-1]), ('in', modules[position:])):
-        for module in neighbours:
-            if isinstance(module, nn.Flatten) and side == 'out' and module.end_dim == -1:
-                return max(module.start_dim - 1, 1)
-            if isinstance(module, (_ConvNd, nn.Linear)):
-                if isinstance(module, _ConvNd) and getattr(module, f'{side}_channels') == width:
-                    return len(module.kernel_size)
-                if getattr(module, f'{side}_features', None) == width:
-                    return 1
-    return 2
+        nearest = next((m for m in neighbours if isinstance(m, _TELL_DIMENSIONS)), None)
+        if isinstance(nearest, _ConvNd):
+            width, dimensions = getattr(nearest, f'{side}_channels'), len(nearest.kernel_size)
+            guesses.append((width == modules[position].num_features, dimensions))
+        elif nearest is not None and side == 'out':
+            return 1
+    return max(guesses, key=itemgetter(0), default=(False, 2))[1]
 
 
 def _make_plain(layer: Any, likely_dimensions: Callable[[], int]) -> None:
     row = classes.row_of(layer)
     assert row is not None
+    group = getattr(layer, 'process_group', None)
     if row.torch is None and classes.parts_of(layer).theirs is None:
         # A wrong guess must not refuse an input. Unlike a function of ours, this one needs no
         # import in a pickle, and scripts.
@@ -56,6 +57,8 @@ def _make_plain(layer: Any, likely_dimensions: Callable[[], int]) -> None:
     classes.change_class(layer, row.torch or getattr(nn, f'BatchNorm{likely_dimensions()}d'))
     for name in (*ActivatedNorm.OWN_ATTRIBUTES, 'source_dimensions'):
         vars(layer).pop(name, None)
+    if isinstance(layer, nn.SyncBatchNorm):  # The user's subclass.
+        layer.process_group = group
 
 
 def _split_off_activation(layer: ActivatedNorm) -> nn.Sequential:

@@ -3,13 +3,14 @@
 import copy
 import math
 import os
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from commands import logged, tool
+from commands import logged, run, tool
 from mmengine import Config, DefaultScope
 from mmengine.logging import MMLogger
 from mmengine.model import BaseModel, revert_sync_batchnorm
@@ -140,7 +141,7 @@ def test_the_function_is_kept_or_is_one_big_batch(ranks, name, sync, dtype, limi
     expected = sum(flat(p.grad for p in m.parameters() if p.requires_grad) for m in copies)
     assert error(gradients, expected) < limit
     assert error(buffers, flat(stock.buffers())) < limit / 1000
-    assert ('silu' if name == 'rtmdet' else 'relu') in log
+    assert (' + silu' if name == 'rtmdet' else ' + relu') in log
 
 
 def train_and_test(rank, path):
@@ -188,3 +189,16 @@ def test_a_stock_config_needs_only_the_option(ranks, small_config, tmp_path):
     assert ranks(2).run(command_on_a_rank, config, '--fuse') == [None, None]
     log = ''.join(path.read_text() for path in tmp_path.glob('*/*.log'))
     assert 'backbone.layer1.0.bn2 + add + relu' in log and logged('mIoU', log)
+
+
+UNIMPORTED = f"""
+import sys
+from mmengine.registry import HOOKS, init_default_scope
+init_default_scope('mmseg')
+assert 'mmsyncnorm' not in sys.modules
+print(type(HOOKS.build({HOOK})))
+"""
+
+
+def test_the_line_needs_no_import():
+    assert 'mmsyncnorm.openmmlab.hook.FuseNormHook' in run(sys.executable, '-c', UNIMPORTED)

@@ -44,7 +44,7 @@ def a_step(x=None):
 
 def miscompile(card, broken):
     """Give one variant the kernels of another activation."""
-    wrong = broken._replace(activation=NUMBERS['silu'])
+    wrong = broken._replace(activation=NUMBERS['gelu'])
     card.image = lambda *numbers: emulation.image(*(wrong if numbers == broken else numbers))
 
 
@@ -55,6 +55,7 @@ def test_the_digits_config_trains_on_the_cuda_kernels(card, tmp_path, caplog):
     settings += ('model.norm_cfg.momentum=0.1',)
     with (
         mock.patch.dict(MMLogger._instance_dict, clear=True),
+        mock.patch('mmengine.device.utils.DEVICE', 'cpu'),  # Even where there is a real card.
         mock.patch('mmsyncnorm.launch.runner.backend_for', selection.backend_for),
     ):
         arguments = 'train.py', config, '--work-dir', tmp_path / 'run', '--cfg-options', *settings
@@ -92,7 +93,11 @@ class Block(torch.nn.Module):
         return F.silu(self.last(self.convolution(y)) + x)
 
 
-def test_a_fused_block_matches_torch_at_every_step(card, caplog):
+@pytest.mark.parametrize('broken', [None, 'none', 'silu'])
+def test_a_fused_block_matches_torch_at_every_step(card, caplog, broken):
+    """With one variant refused, the kernels and the reference work from each other's results."""
+    if broken:
+        miscompile(card, ALIGNED._replace(activation=NUMBERS[broken]))
     stock = randomised(Block(torch.nn.BatchNorm2d, torch.nn.GroupNorm)).double()
     ours = fuse(Block(NaiveSyncBatchNorm2d, FusedGroupNorm))
     ours.load_state_dict(stock.state_dict())
@@ -109,7 +114,8 @@ def test_a_fused_block_matches_torch_at_every_step(card, caplog):
             results.append(dict(enumerate([y, *torch.autograd.grad(y, leaves, dy.to(dtype))])))
         assert_matches(*results, 1e-5)
     used = {variant.activation for variant in card.compiled}
-    assert used == {NONE, NUMBERS['relu'], NUMBERS['silu']} and 'reference' not in caplog.text
+    assert used == {NONE, NUMBERS['relu'], NUMBERS['silu']}
+    assert caplog.text.count('failed their check') == bool(broken)
 
 
 def test_a_later_process_compiles_nothing_and_checks_again(card, tmp_path, caplog):

@@ -44,6 +44,7 @@ def emulated_card(cache_folder):
         ),
         mock.patch.multiple(
             torch.cuda,
+            is_available=lambda: False,  # Tensors must stay where the stand-in can read them.
             get_device_capability=lambda device: (8, 0),
             current_stream=lambda device: card,
             set_device=lambda device: None,

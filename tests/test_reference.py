@@ -1,21 +1,17 @@
 """The reference as a fallback. Its results are tested beside those of every other back end."""
 
-from unittest import mock
-
 import backends
 import pytest
 import torch
 import torch.nn.functional as F
-from families import make
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 from truth import channels_last, error, step
 
 from mmsyncnorm import NaiveSyncBatchNorm2d
 from mmsyncnorm.activations import LEAKY_RELU, NONE
-from mmsyncnorm.core import torch_operators
 from mmsyncnorm.ops import passes_for
-from mmsyncnorm.ops.options import Options, Saved, State
+from mmsyncnorm.ops.options import CUMULATIVE, Envelope, Options, Saved, State
 
 REFERENCES = ['reference', 'reference-in-pieces']
 
@@ -41,21 +37,34 @@ class Operations(TorchDispatchMode):
 
 # A meta tensor has no values, so reading one on the host, which would stall a GPU, is an error.
 @pytest.mark.parametrize('backend', REFERENCES)
-@pytest.mark.parametrize('family', ['naive', 'rank mode', 'instance'])
-@pytest.mark.parametrize('training', [True, False])
-def test_a_layer_stays_on_its_device_and_reads_no_value(backend, family, training):
-    layer = make(family).train(training).to('meta')
-    x, dy = (channels_last(t) for t in torch.empty(2, 3, 4, 5, 6, device='meta').half())
-    takes_the_passes = mock.patch.object(torch_operators, 'is_needed', lambda _: False)
-    with backends.use(backend), takes_the_passes, Operations() as operations:
-        layer(x.requires_grad_()).backward(dy)
+@pytest.mark.parametrize(
+    'changes',
+    [
+        {},
+        {'momentum': CUMULATIVE},
+        {'rank_weighted': True},
+        {'batch_statistics': False},
+        {'per_sample': True},
+        {'per_sample': True, 'pooled_channels': 2},
+    ],
+    ids=str,
+)
+def test_the_passes_stay_on_their_device_and_read_no_value(backend, changes):
+    x = channels_last(torch.empty(3, 4, 5, 6, device='meta').half())
+    state = State(*torch.empty(4, 4, device='meta'), torch.tensor(0, device='meta'))
+    options = Options(LEAKY_RELU, 0.5, 1e-5, 0.1, True, False, False)._replace(**changes)
+    state = state.without_buffers() if options.pooled_channels > 1 else state
+    envelope = Envelope(torch.empty(40, dtype=torch.float64, device='meta'), 7, 38)
+    with backends.use(backend), Operations() as operations:
+        passes = passes_for(x, options.per_sample)
+        _, coefficients = passes.normalize(options, x, passes.moments(options, x, envelope), state)
+        passes.gradients(options, Saved(x, coefficients), x, (torch.float32, torch.float32))
     assert operations.devices() == {'meta'}
-    assert torch.float64 in {tensor.dtype for tensor in operations.tensors}
 
 
 @pytest.mark.parametrize('backend', REFERENCES)
 @pytest.mark.parametrize('from_output', [False, True], ids=['residual', 'from the output'])
-def test_so_do_the_passes_that_save_an_output(backend, from_output):
+def test_so_do_those_that_save_an_output(backend, from_output):
     x, vector = torch.empty(3, 4, 5, 6, device='meta'), torch.empty(4, device='meta')
     options = Options(LEAKY_RELU, 0.5, 1e-5, 0.1, True, True, False)
     residual = None if from_output else x

@@ -1,6 +1,5 @@
 """FuseNormHook in a single process. Real models on two ranks are in openmmlab/."""
 
-
 import pytest
 import torch
 from mmengine.model import BaseModel

@@ -12,7 +12,9 @@ from ..compat import callers, is_compiling
 from ..log import warn_once
 
 _FOLDERS = '_fuse_conv_bn', 'efficient_conv_bn_eval_forward', 'fuse_conv_bn_eval'
-_CONVERTER = 'convert_sync_batchnorm'
+# Called on a model, these register each new layer in its parent, and conversion/replacement.py
+# keeps the function there. Called on one layer, they only return it.
+_REPLACERS = 'convert_sync_batchnorm', 'freeze_batch_norm_2d'
 
 
 class DroppedActivationError(ValueError):
@@ -32,8 +34,8 @@ class RefusesFolding:
     def _read_running_var(self: Any) -> Any:
         if not is_compiling():
             reader, its_caller = callers()
-            # Given a parent, the converter registers its result, and there we keep the function.
-            drops = reader in _FOLDERS or reader == _CONVERTER != its_caller
+            has_parent = its_caller in (reader, '_freeze_unfreeze')
+            drops = reader in _FOLDERS or (reader in _REPLACERS and not has_parent)
             if drops and self.has_activation:
                 raise DroppedActivationError(reader, self)
         return nn.Module.__getattr__(self, 'running_var')

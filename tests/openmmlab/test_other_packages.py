@@ -100,6 +100,11 @@ def test_freeze_keeps_the_function_and_the_keys(timm, name, submodules):
     assert error(model.eval()(x), expected) < 1e-5
 
 
+def test_freezing_one_activated_layer_raises(timm):
+    with pytest.raises(ValueError, match='freeze_batch_norm_2d would drop the relu'):
+        timm.layers.freeze_batch_norm_2d(mmsyncnorm.FusedBatchNorm2d(4, activation='relu'))
+
+
 def mmdet3d_layers():
     """mmdet3d's other modules need a dozen more packages. This is the one with our names."""
     import importlib.util

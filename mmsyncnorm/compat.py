@@ -23,6 +23,11 @@ is_compiling: Callable[[], bool] = getattr(torch.compiler, 'is_compiling', None)
     torch._utils.is_compiling
 )
 
+# Quicker, and enough where the input is a plain tensor: other compilers pass fake ones.
+is_dynamo_compiling: Callable[[], bool] = getattr(
+    torch.compiler, 'is_dynamo_compiling', is_compiling
+)
+
 # data_ptr() makes a copy-on-write tensor copy itself, even to be read.
 read_address: Callable[[Tensor], int] = getattr(Tensor, 'const_data_ptr', Tensor.data_ptr)
 # torch 2.3 has it too, but there a convolution copies such a tensor when it reads it.
@@ -42,15 +47,15 @@ bump_versions: Callable[[list[Tensor]], None] = (
 )
 
 
+_is_under_functorch = torch._C._are_functorch_transforms_active
+_is_tracing, _count_dispatch_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+
+
 def is_transformed() -> bool:
     """Whether ``torch.func``, forward-mode autograd or a tracer must see every operation."""
-    if (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
-    ):
+    if _is_under_functorch() or forward_ad._current_level >= 0 or _is_tracing():
         return True
-    if not torch._C._len_torch_dispatch_stack():
+    if not _count_dispatch_modes():
         return False
     from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
@@ -206,7 +211,11 @@ def has_plain_memory(gradient: Tensor) -> bool:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
-    """``function.apply`` without its work for torch.func, which never gets this far."""
+    """``function.apply`` without its work for torch.func, which never gets this far.
+
+    Its nodes then call ``backward`` without looking it up each time.
+    """
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

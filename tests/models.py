@@ -10,7 +10,7 @@ from truth import error
 
 from mmsyncnorm import convert, fuse
 from mmsyncnorm.core.clock import clock
-from mmsyncnorm.fusion.stand_in import FusedCall
+from mmsyncnorm.fusion.calls import WaitingCall, WholeCall
 
 
 class Checkpointed(nn.Module):
@@ -31,10 +31,15 @@ def fused_calls(model, *inputs):
     model = copy.deepcopy(model)
     model(*inputs)
     clock.ticks += 1  # As the backward that would follow.
-    real = FusedCall._activate
-    with mock.patch.object(FusedCall, '_activate', autospec=True, side_effect=real) as spy:
+    calls = []
+
+    def spy_on(kind):
+        real = kind.activate
+        return mock.patch.object(kind, 'activate', lambda *a: calls.append(a[0]) or real(*a))
+
+    with spy_on(WholeCall), spy_on(WaitingCall):
         model(*inputs)
-    return [str(call.args[0].pattern).replace(' + ', ' ') for call in spy.call_args_list]
+    return [str(call.pattern).replace(' + ', ' ') for call in calls]
 
 
 def flat(tensors):

@@ -151,7 +151,7 @@ def test_a_variant_that_fails_leaves_the_others_in_service(card, caplog):
 
 def test_every_pass_can_fall_back():
     passes = {name for name in vars(NativePasses) if name in vars(Passes) and name[0] != '_'}
-    assert passes - set(vars(CheckedPasses)) <= {'accepts', 'is_usual'}
+    assert passes <= set(vars(CheckedPasses))
 
 
 def test_a_variant_that_does_not_load_falls_back(card, caplog):

@@ -1,28 +1,22 @@
 """fuse() changes neither results nor keys nor hooks, and fuses what it has seen to be safe."""
 
 import copy
-import gc
 import pickle
 from unittest import mock
 
-import backends
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.measure import allocated
-from benchmarks.resnet import Block, resnet
+from benchmarks.resnet import resnet
 from mmcv.cnn import ConvModule, HSwish, Swish
 from mmengine.registry import MODELS
 from models import assert_same_training, fused_calls, fused_copy
 from replicas import data_parallel
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from truth import error, randomised
 
 from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, convert, fuse, revert
-from mmsyncnorm.core import recompute
-from mmsyncnorm.fusion.norm_fusion import VERIFIED_STEPS
 
 
 class Custom(nn.Module):

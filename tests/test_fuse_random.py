@@ -37,7 +37,7 @@ class RandomForward(nn.Module):
         self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(4))
         self.lines, self.step = [], 0
         for _ in range(draw.randint(1, 4)):
-            kinds = ['norm'] + draw.choice([[], ['add'], ['norm', 'add']]) + ['activation']
+            kinds = ['norm', *draw.choice([[], ['add'], ['norm', 'add']]), 'activation']
             for kind in kinds:
                 self.lines.append((kind, draw.randrange(10**6), 0))
                 if draw.random() < 0.25:

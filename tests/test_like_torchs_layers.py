@@ -58,7 +58,9 @@ def test_monais_dynunet_keeps_its_metadata():
 @pytest.mark.parametrize('family', ON_KERNELS)
 def test_model_type_which_converts_the_counter_too(family):
     layer = make(family)
-    assert_same_training(copy.deepcopy(layer).type(torch.float32), layer, X.clone().requires_grad_())
+    assert_same_training(
+        copy.deepcopy(layer).type(torch.float32), layer, X.clone().requires_grad_()
+    )
 
 
 @pytest.mark.parametrize('family', ON_KERNELS)

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..compat import is_compiling, is_exporting, is_transformed, is_under_torch_func, is_wrapper
+from ..compat import (
+    is_compiling,
+    is_dynamo_compiling,
+    is_exporting,
+    is_transformed,
+    is_under_torch_func,
+    is_wrapper,
+)
 from ..exchange.ranks import is_distributed
 from ..log import warn_once
 from ..ops import State
@@ -16,11 +23,10 @@ from .plan import Norm, begin
 @custom_operators.entry_point
 def run(x: Tensor, state: State, norm: Norm) -> Tensor:
     """Return ``activation(xhat * weight + bias)``."""
-    if is_compiling():
-        return _run_as_operators(x, state, norm)
-    if type(x) is not Tensor and isinstance(x, Tensor) and not is_wrapper(x):
-        return _run_on_a_subclass(x, state, norm)
-    if type(x) is not Tensor or x.is_meta or is_transformed():
+    if is_dynamo_compiling() or type(x) is not Tensor or x.is_meta or is_transformed():
+        is_subclass = not is_compiling() and type(x) is not Tensor and isinstance(x, Tensor)
+        if is_subclass and not is_wrapper(x):
+            return _run_on_a_subclass(x, state, norm)
         return _run_as_operators(x, state, norm)
     x, plan, state, exchange = begin(x, state, norm)
     if norm.fusion is not None:

@@ -54,13 +54,13 @@ def _forward(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) 
     x, plan, state, exchange = begin(x, State(weight, bias, *buffers), _norm(weight, *rest[3:]))
     y, coefficients = plan.forward(x, state, exchange, False)
     moved = [new if old is None else new.to(old.dtype) for old, new in zip(rest, buffers)]  # type: ignore[union-attr]
-    # One type for every back end, since a compiled graph may be cached for another machine.
-    return y, coefficients.double(), *_or_empty(moved, x)
+    return y, coefficients, *_or_empty(moved, x)
 
 
 def _forward_shapes(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> tuple:
     stats = x.size(1) * (x.size(0) if Options(*rest[4:]).per_sample else 1)
-    coefficients = x.new_empty((coefficient_rows(False), stats), dtype=torch.float64)
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    coefficients = x.new_empty((coefficient_rows(False), stats), dtype=dtype)
     buffers = [None if buffer is None else torch.empty_like(buffer) for buffer in rest[:3]]
     return _empty_like_output(x), coefficients, *_or_empty(buffers, x)
 
@@ -71,7 +71,7 @@ def _backward(dy: Tensor, x: Tensor, coefficients: Tensor, *rest: Any) -> tuple[
     plan = plan_for(x, State(), norm)
     exchange = None if norm.sync_group is None else norm.sync_group.exchange()
     plan = plan.on_one_rank if exchange is None else plan
-    saved = Saved(plan.passes.conform(x), coefficients)
+    saved = Saved(plan.passes.conform(x), coefficients.contiguous())
     types = weight.dtype if needs[1] else None, bias.dtype if needs[2] else None
     gradients = plan.backward(saved, plan.passes.conform(dy), exchange, types, needs[0])
     return _or_empty(gradients[:3], x)

@@ -152,52 +152,57 @@ def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 _MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow with them.
-_plans: dict[tuple, Plan] = {}
+_plans: dict[tuple, Any] = {}
 
 
 def plan_for(x: Tensor, state: State, norm: Norm) -> Plan:
-    try:
-        kind = x.shape, x.stride(), x.dtype, x.device, x.layout
-        key = kind, norm.settings, state[0] is None, state[2] is None
-        return _plans[key]
-    except (KeyError, RuntimeError, TypeError):  # The last two are bad input, named below.
-        pass
+    """Check a new kind of call, and plan it."""
     check_input(x)
     description = norm.describe(x, state)
-    plan = Plan(passes_for(x, description.options.per_sample), description)
+    kind = x.shape, x.stride(), x.dtype, x.device, description.options.per_sample
     if len(_plans) >= _MOST_PLANS:
         _plans.clear()
-    _plans[key] = plan
-    return plan
+    # Layers with other settings share the passes, which take longer to make than the rest.
+    passes = _plans[kind] = _plans.get(kind) or passes_for(x, kind[-1])
+    return Plan(passes, description)
 
 
-def prepare(x: Tensor, state: State, norm: Norm) -> tuple[Tensor, Plan, State]:
+def begin(
+    x: Tensor, state: State, norm: Norm, is_a_replica: bool = False
+) -> tuple[Tensor, Plan, State, LayerExchange | None]:
     """Check a call, before any buffer moves or any rank is kept waiting.
 
     Returns:
-        The input in a layout that the passes read, the plan, and the tensors that this call uses.
+        The input in a layout that the passes read, the plan, the tensors that this call uses, and
+        the way to the other ranks if there are any. Replicas find that way together.
     """
-    plan = plan_for(x, state, norm)
-    if not plan.passes.is_dense or x.is_neg():
+    try:
+        key = (
+            x.shape, x.stride(), x.dtype, x.device, x.layout,
+            norm.settings, state[0] is None, state[2] is None,
+        )  # fmt: skip
+        plan = _plans.get(key)
+    except (RuntimeError, TypeError):
+        plan_for(x, state, norm)  # Names the cause.
+        raise
+    if plan is None:
+        plan = _plans[key] = plan_for(x, state, norm)
+    passes, options = plan.passes, plan.options
+    if not passes.is_dense or x.is_neg():
         warn_once(
             'An input is neither contiguous nor channels-last (a crop or a permutation, say), so '
             'it is copied first.'
         )
-        x = plan.passes.arrange(x)
-        plan = plan_for(x, state, norm)
+        return begin(passes.arrange(x), state, norm, is_a_replica)
     if not plan.uses_all_state:
         state = plan.description.select(state)
-    if not plan.passes.accepts(state, plan.options):
-        check_state(x, state, plan.options)
+    if not passes.accepts(state, options.batch_statistics):
+        check_state(x, state, options)
         if state.batches is not None and state.batches.dtype != torch.int64:
             state.batches.data = state.batches.long()  # model.type() converts integers too.
-    return x, plan, state
-
-
-def begin(x: Tensor, state: State, norm: Norm) -> tuple[Tensor, Plan, State, LayerExchange | None]:
-    """As ``prepare``, with the way to the other ranks if there are any."""
-    x, plan, state = prepare(x, state, norm)
-    if plan.options.batch_statistics and is_replaying():
+    if is_a_replica:
+        return x, plan, state, None
+    if options.batch_statistics and is_replaying():
         state = state.without_buffers()  # Checkpointing repeats a forward that has moved them.
     sync_group = norm.sync_group if plan.description.is_synchronised else None
     exchange = None if sync_group is None else sync_group.exchange()
@@ -205,6 +210,6 @@ def begin(x: Tensor, state: State, norm: Norm) -> tuple[Tensor, Plan, State, Lay
         ordering.before_exchange()
     elif plan.needs_other_ranks:
         raise single_value_error(x.shape)
-    elif plan.options.rank_weighted:
+    elif options.rank_weighted:
         plan = plan.on_one_rank
     return x, plan, state, exchange

@@ -15,7 +15,7 @@ from .checks import check_input, single_value_error
 from .clock import clock
 from .function import FROM_INPUT, FROM_OUTPUT, Record
 from .inversion import Inversion
-from .plan import Norm, Plan, prepare
+from .plan import Norm, Plan, begin
 
 
 class Shard(NamedTuple):
@@ -105,7 +105,7 @@ def run_replica(slot: ReplicaSlot, x: Tensor, state: State, norm: Norm) -> Tenso
 
     def offer() -> Shard:
         check_input(x)
-        arranged, plan, selected = prepare(x, state, norm)
+        arranged, plan, selected, _ = begin(x, state, norm, is_a_replica=True)
         if norm.inversion is None or not torch.is_grad_enabled():
             return Shard(arranged, plan, selected, None, None)
         inversion, handle = inverting.offer(norm.inversion, arranged, selected, plan.options)

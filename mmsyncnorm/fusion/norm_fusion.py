@@ -12,7 +12,7 @@ from ..core.plan import Plan
 from ..exchange.ranks import LayerExchange
 from ..log import warn_once
 from ..ops import State
-from .stand_in import FusedCall
+from .calls import WaitingCall, WholeCall
 from .usage import Usage
 from .watching import Watch, Watched, mark
 
@@ -89,9 +89,10 @@ class NormFusion:
                 verifier = self
         # The layer may have been given an activation since.
         if usage.pattern is not None and not usage.is_learning and not plan.options.activation:
-            return FusedCall(usage, plan, x, has_gradients, recomputes, verifier).start(
-                state, exchange
-            )
+            kind = WaitingCall if usage.pattern.adds else WholeCall
+            return kind(
+                usage, x, plan, state, exchange, has_gradients, recomputes, verifier
+            ).start()
         y = function.run(x, plan, state, exchange, None if self.recomputes else layer.inversion)
         if recomputes:
             recompute.attach(y, x, None, verifier)

@@ -81,6 +81,7 @@ class Pattern(NamedTuple):
     activation: tuple[int, float, bool]  # For `Plan.with_activation`.
     adds: bool
     is_in_place: bool  # Whether the result takes the place of the activation's input.
+    spelling: tuple[Callable, dict]  # The last operation's function and keywords.
 
     def __str__(self) -> str:
         return 'add + ' * self.adds + ACTIVATIONS[self.activation[0]].name
@@ -151,7 +152,9 @@ def next_move(call: Any, function: Callable, args: tuple, kwargs: dict) -> Move 
     is_in_place = overwritten is not None
     # torch saves the output of a ReLU, and of a leaky one in place.
     is_guarded = is_in_place or ACTIVATIONS[activation[0]].parameter is None
-    pattern = Pattern((*steps, step), (*activation, is_guarded), bool(head), is_in_place)
+    pattern = Pattern(
+        (*steps, step), (*activation, is_guarded), bool(head), is_in_place, (function, kwargs)
+    )
     return Move(step, subject, None, overwritten, pattern)
 
 

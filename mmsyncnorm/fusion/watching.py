@@ -61,7 +61,7 @@ def may_add(plan: Plan, x: Tensor, move: Move) -> bool:
             return is_free and _is_like(other, x, move)
     if move.overwritten is other or type(other) not in (Tensor, nn.Parameter):
         return False
-    return not other.is_inference() and (plan.passes.is_usual(other) or _is_like(other, x, move))
+    return not other.is_inference() and (plan.passes.matches(other) or _is_like(other, x, move))
 
 
 def _is_like(other: Tensor, x: Tensor, move: Move) -> bool:

@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
 from ..activations import ACTIVATIONS, NONE, activation_name, number_of
-from ..compat import is_compiling
+from ..compat import is_dynamo_compiling
 from ..core.checks import activation_param_of, check_channels, make_options
 from ..core.custom_operators import entry_point
 from ..core.inversion import Inversion
@@ -114,7 +114,7 @@ class ActivatedNorm(Layer):
 
     @entry_point
     def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Proxy):
+        if type(input) is not Tensor and isinstance(input, Proxy):
             return tracing.record_call(self, input)
         return core.run(input, self._state(), self)  # type: ignore[arg-type]
 
@@ -137,7 +137,7 @@ class TrackingNorm(ActivatedNorm, _NormBase):
     settings = property(attrgetter(*SETTINGS))
 
     def _state(self) -> State:
-        if not is_compiling():
+        if not is_dynamo_compiling():
             try:  # Ten times as fast as a module's attributes.
                 return _make_state(_parameters_of(self._parameters) + _buffers_of(self._buffers))
             except KeyError:  # Replicas, pruning and parametrisations keep them elsewhere.

@@ -17,11 +17,11 @@ def remember_torch(
     *dtypes: torch.dtype,
 ) -> None: ...
 def state_fits(
-    state: StateFields, batch_statistics: bool, expected: tuple[tuple[int], torch.device, int], /
+    expected: tuple[int, torch.device, int], state: StateFields, batch_statistics: bool, /
 ) -> bool: ...
 def is_like(
-    tensor: Tensor,
     expected: tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device],
+    tensor: Tensor,
     /,
 ) -> bool: ...
 
@@ -38,7 +38,7 @@ def forward(
     x: Tensor,
     y: Tensor | None,
     residual: Tensor | None,
-    state: StateFields,
+    state: StateFields | None,
     repeats: bool,
     /,
 ) -> None: ...

@@ -26,18 +26,11 @@ from .passes import Passes
 # The numbers of csrc/call.h.
 DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 REDUCE, MAP, BOTH = 1, 2, 3
+_ROWS = coefficient_rows(False), coefficient_rows(True)
 
 _C.remember_torch(
     read_address, Tensor.data_ptr, Tensor.stride, Tensor.is_neg, bump_versions, *DTYPES, torch.int64
 )
-_NO_STATE = State()
-
-
-def _dense(coefficients: Tensor) -> Tensor:
-    """A hook may have packed them in another type or layout."""
-    if coefficients.dtype is torch.float32 and coefficients.is_contiguous():
-        return coefficients
-    return coefficients.float().contiguous()
 
 
 class NativePasses(Passes):
@@ -52,38 +45,22 @@ class NativePasses(Passes):
         super().__init__(x, per_sample)
         self.target, self.threads_or_stream = target, threads_or_stream
         self.geometry = self.groups, self.rows, self.channels, self.inner, DTYPES[x.dtype]
-        self.expected_state = (self.channels,), self.device, DTYPES[x.dtype]
-        self.expected_tensor = (
-            self.shape,
-            x.stride() if self.is_dense else None,
-            x.dtype,
-            self.device,
-        )
+        expected_state = self.channels, self.device, DTYPES[x.dtype]
+        expected_tensor = self.shape, self.strides, x.dtype, self.device
+        self.accepts = partial(_C.state_fits, expected_state)  # type: ignore[method-assign]
+        self.matches = partial(_C.is_like, expected_tensor)  # type: ignore[method-assign]
+        # The quickest of torch's ways to allocate.
+        self.new_coefficients = partial(torch.empty_strided, dtype=torch.float32, device=x.device)
+        self.coefficient_layouts = [((rows, self.stats), (self.stats, 1)) for rows in _ROWS]
 
-        def allocator(dtype: torch.dtype, *shape: int) -> Callable[[], Tensor]:
-            strides = (*shape[1:], 1)
-            return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device)
-
-        self.new_coefficients = [
-            allocator(torch.float32, coefficient_rows(i), self.stats) for i in (False, True)
-        ]
-        self.new_sums = allocator(torch.float64, 2 * self.stats + 2)
-        self.new_vector: dict[torch.dtype | None, Callable[[], Tensor | None]] = {
-            None: type(None),
-            **{dtype: allocator(dtype, self.channels) for dtype in DTYPES},
-        }
-
-    def accepts(self, state: StateFields, options: Options) -> bool:
-        return _C.state_fits(state, options.batch_statistics, self.expected_state)
-
-    def is_usual(self, tensor: Tensor) -> bool:
-        return _C.is_like(tensor, self.expected_tensor)
+    def new_sums(self, like: Tensor) -> Envelope:
+        return Envelope(like.new_empty(2 * self.stats + 2, dtype=torch.float64))
 
     def moments(self, options: Options, x: Tensor, into: Envelope | None = None) -> Tensor:
-        into = into or Envelope(self.new_sums())
+        into = into or self.new_sums(x)
         _C.forward(
             self.target, self.threads_or_stream(), REDUCE, self.geometry, options, False,
-            into, None, x, None, None, _NO_STATE, False,
+            into, None, x, None, None, None, False,
         )  # fmt: skip
         return into.buffer
 
@@ -98,7 +75,7 @@ class NativePasses(Passes):
     ) -> tuple[Tensor, Tensor]:
         stages = BOTH if sums is None and options.batch_statistics else MAP
         y = torch.empty_like(x)
-        coefficients = self.new_coefficients[invertible]()
+        coefficients = self.new_coefficients(*self.coefficient_layouts[invertible])
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
             sums, coefficients, x, y, residual, state, False,
@@ -108,10 +85,8 @@ class NativePasses(Passes):
     def find_coefficients(
         self, options: Options, x: Tensor, sums: Tensor | None, state: State
     ) -> Tensor:
-        if isinstance(self.target, int):  # The CPU's map always writes an output.
-            return super().find_coefficients(options, x, sums, state)
         stages = BOTH if sums is None and options.batch_statistics else MAP
-        coefficients = self.new_coefficients[False]()
+        coefficients = self.new_coefficients(*self.coefficient_layouts[False])
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, False,
             sums, coefficients, x, None, None, state, False,
@@ -124,7 +99,7 @@ class NativePasses(Passes):
         y = torch.empty_like(x)
         _C.forward(
             self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
-            None, coefficients, x, y, residual, _NO_STATE, True,
+            None, coefficients, x, y, residual, None, True,
         )  # fmt: skip
         return y
 
@@ -139,13 +114,14 @@ class NativePasses(Passes):
     ) -> Gradients:
         values, coefficients, output, from_output, residual = saved
         dx = torch.empty_like(values) if stages & MAP else None
-        weight, bias = self.new_vector[types[0]](), self.new_vector[types[1]]()
+        weight = types[0] and coefficients.new_empty(self.channels, dtype=types[0])
+        bias = types[1] and coefficients.new_empty(self.channels, dtype=types[1])
         gated = None
         if output is not None or residual is not None:
             gated = torch.empty_like(values) if stages & REDUCE else dy
         _C.backward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, from_output,
-            sums, _dense(coefficients), values, dx, residual, dy, output, gated, weight, bias,
+            sums, coefficients, values, dx, residual, dy, output, gated, weight, bias,
         )  # fmt: skip
         return dx, weight, bias, gated
 
@@ -157,7 +133,7 @@ class NativePasses(Passes):
         types: GradientTypes,
         into: Envelope | None = None,
     ) -> tuple[Tensor, Gradients]:
-        into = into or Envelope(self.new_sums())
+        into = into or self.new_sums(dy)
         return into.buffer, self._backward(REDUCE, options, saved, dy, into, types)
 
     def grad_input(self, options: Options, saved: Saved, dy: Tensor, sums: Tensor | None) -> Tensor:
@@ -183,6 +159,6 @@ class NativePasses(Passes):
         dx, gated = torch.empty_like(dy), torch.empty_like(dy) if has_residual else None
         _C.backward(
             self.target, self.threads_or_stream(), MAP, self.geometry, options, False,
-            None, _dense(coefficients), None, dx, None, dy, output, gated, None, None,
+            None, coefficients, None, dx, None, dy, output, gated, None, None,
         )  # fmt: skip
         return dx, None, None, gated

@@ -45,6 +45,7 @@ class Passes(ABC):
         self.shape, self.dtype, self.device = x.shape, x.dtype, x.device
         self.memory_format = memory_format_of(x)
         self.is_dense = x.is_contiguous(memory_format=self.memory_format)
+        self.strides = x.stride() if self.is_dense else None
         samples, self.channels, positions = x.size(0), x.size(1), math.prod(x.shape[2:])
         self.groups, self.rows = (samples, 1) if per_sample else (1, samples)
         self.inner = positions
@@ -53,17 +54,17 @@ class Passes(ABC):
         self.stats, self.count = self.groups * self.channels, self.rows * self.inner
         check_size(self.stats * self.count, self.stats)
 
-    def accepts(self, state: StateFields, options: Options) -> bool:
+    def accepts(self, state: StateFields, batch_statistics: bool, /) -> bool:
         """A quick test of the common state. Otherwise ``core.checks`` has the last word."""
         return False
 
-    def is_usual(self, tensor: Tensor) -> bool:
+    def matches(self, tensor: Tensor, /) -> bool:
         """A quick test that ``conform`` has nothing to do."""
         return False
 
     def conform(self, tensor: Tensor) -> Tensor:
         """Return a tensor that goes with the input, such as its gradient, in the same layout."""
-        if self.is_usual(tensor):
+        if self.matches(tensor):
             return tensor
         if tensor.shape != self.shape or tensor.dtype != self.dtype or tensor.device != self.device:
             raise RuntimeError(
@@ -77,6 +78,8 @@ class Passes(ABC):
         """As ``conform``, for a gradient, whose shape, type and device autograd has checked."""
         if tensor.is_neg():
             tensor = tensor.resolve_neg()
+        if tensor.stride() == self.strides:
+            return tensor
         return tensor.contiguous(memory_format=self.memory_format)
 
     @abstractmethod

@@ -7,6 +7,7 @@
 #include "checks.h"
 #include "cpu/run.h"
 #include "cpu/threads.h"
+#include "state.h"
 
 namespace mmsyncnorm::python {
 
@@ -37,10 +38,6 @@ void* read_tensor(Arguments& arguments, const Call& call, bool writes) {
   return Torch::get().address_of(arguments.object(), writes, call.shape.elements() > 0);
 }
 
-Vector read_vector(Arguments& arguments, const Call& call, bool writes) {
-  return Torch::get().vector(arguments.object(), writes, call.shape.channels);
-}
-
 // A tensor, None or an Envelope.
 void read_sums(PyObject* sums, Call& call) {
   if (PyTuple_Check(sums)) {
@@ -53,13 +50,7 @@ void read_sums(PyObject* sums, Call& call) {
 }
 
 void read_forward(Arguments& arguments, Call& call) {
-  Arguments state = arguments.tuple();
-  if (call.batch_statistics) Torch::get().mark_buffers_written(state);
-  call.weight = read_vector(state, call, kReads);
-  call.bias = read_vector(state, call, kReads);
-  call.running_mean = read_vector(state, call, call.batch_statistics);
-  call.running_var = read_vector(state, call, call.batch_statistics);
-  call.batches = static_cast<Index*>(Torch::get().address_of(state.object(), kWrites, true));
+  if (PyObject* state = arguments.object(); state != Py_None) StateReader::get().fill(state, call);
   call.repeats = arguments.flag();
 }
 
@@ -132,11 +123,11 @@ PyObject* remember_torch(Arguments& arguments) {
 }
 
 PyObject* state_fits(Arguments& arguments) {
-  const Arguments state = arguments.tuple();
-  const bool batch_statistics = arguments.flag();
   const Arguments expected = arguments.tuple();
+  PyObject* state = arguments.object();
+  const bool batch_statistics = arguments.flag();
   try {
-    return PyBool_FromLong(Torch::get().state_fits(state, batch_statistics, expected));
+    return PyBool_FromLong(StateReader::get().fits(state, batch_statistics, expected));
   } catch (const ErrorIsSet&) {  // Something is not a dense tensor.
     PyErr_Clear();
     Py_RETURN_FALSE;
@@ -144,8 +135,8 @@ PyObject* state_fits(Arguments& arguments) {
 }
 
 PyObject* is_like(Arguments& arguments) {
-  PyObject* tensor = arguments.object();
-  return PyBool_FromLong(Torch::get().is_like(tensor, arguments.tuple()));
+  const Arguments expected = arguments.tuple();
+  return PyBool_FromLong(Torch::get().is_like(arguments.object(), expected));
 }
 
 PyMethodDef methods[] = {method<remember_torch>("remember_torch"),

@@ -20,6 +20,7 @@ struct Torch {
   PyObject *read_address, *write_address, *stride, *is_neg;  // Unbound methods.
   PyObject* bump_versions;                                   // Takes a list.
   PyObject* dtypes[4];                                       // Those of Dtype, then int64.
+  static constexpr int kInt64 = 3;
   PyObject *dtype_name, *shape_name, *device_name;
 
   static Torch& get() {
@@ -64,29 +65,11 @@ struct Torch {
            has(tensor, device_name, expected.object()) && call(is_neg, tensor).get() == Py_False;
   }
 
-  // Tells autograd that a kernel has written to the buffers of this state.
-  void mark_buffers_written(Arguments state) const {
-    const Owned buffers = owned(PyList_New(0));
-    for (int i = 0; i < 5; ++i) {
-      PyObject* tensor = state.object();
-      if (i >= 2 && tensor != Py_None && PyList_Append(buffers.get(), tensor)) throw ErrorIsSet{};
-    }
-    if (PyList_Size(buffers.get())) call(bump_versions, buffers.get());
-  }
-
   void* address_of(PyObject* tensor, bool writes, bool needs_memory) const {
     if (tensor == Py_None) return nullptr;
     const Owned address = call(writes ? write_address : read_address, tensor);
     PyObject* item = address.get();
     return Arguments(&item, 1).address(needs_memory);
-  }
-
-  // The tensor must have passed `state_fits`.
-  Vector vector(PyObject* tensor, bool writes, Index channels) const {
-    if (tensor == Py_None) return {};
-    const Owned strides = call(stride, tensor);
-    return {address_of(tensor, writes, channels > 0), Arguments(strides.get()).integer(),
-            Dtype(dtype_of(tensor))};
   }
 
   // For one that we have just allocated, which is contiguous.
@@ -95,26 +78,6 @@ struct Torch {
     return {address_of(tensor, kWrites, channels > 0), 1, Dtype(dtype_of(tensor))};
   }
 
-  // Whether the weight, bias, running mean, running variance and counter are all as expected.
-  bool state_fits(Arguments state, bool batch_statistics, Arguments expected) const {
-    PyObject *shape = expected.object(), *device = expected.object();
-    const int dtype = int(expected.integer());
-    int buffers = 0;
-    for (int i = 0; i < 4; ++i) {
-      PyObject* vector = state.object();
-      if (vector == Py_None) continue;
-      buffers += i >= 2;
-      address_of(vector, false, false);  // Raises for what is not a dense tensor.
-      const int own = dtype_of(vector);
-      if ((own != dtype && own != int(Dtype::float32)) || !has(vector, shape_name, shape) ||
-          !has(vector, device_name, device))
-        return false;
-    }
-    if (buffers == 1 || (buffers == 0 && !batch_statistics)) return false;
-    PyObject* counter = state.object();
-    return counter == Py_None || (dtype_of(counter) == 3 && has(counter, device_name, device) &&
-                                  has(counter, shape_name, owned(PyTuple_New(0)).get()));
-  }
 };
 
 }  // namespace mmsyncnorm::python

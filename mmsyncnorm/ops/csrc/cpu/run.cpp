@@ -60,7 +60,7 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
       find_pooled_terms<Direction>(call, tiling.stats_of(block), pooled.get(), is_owner, terms);
     else
       find(call, tiling.stats_of(block), terms);
-    map(call, block, terms);
+    if (call.result) map(call, block, terms);  // Otherwise only the coefficients are wanted.
   };
 
   if (tiling.splits == 1 && tiling.unit % call.pooled_channels == 0) {

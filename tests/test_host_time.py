@@ -1,0 +1,36 @@
+"""The Python calls into the package in a step, which no noise moves and a GPU waits for."""
+
+import sys
+
+import pytest
+import torch
+from benchmarks import host_time
+
+import mmsyncnorm
+from mmsyncnorm.fusion.norm_fusion import VERIFIED_STEPS
+
+# For each norm. An older torch adds a few wrappers.
+MOST_CALLS = {'convert': 24, 'fuse(recompute=False)': 44, 'fuse()': 60}
+SPARE = 0 if torch.__version__ >= '2.8' else 12
+
+
+def calls_for_each_norm(step):
+    files = []
+    sys.setprofile(
+        lambda frame, event, _: event == 'call' and files.append(frame.f_code.co_filename)
+    )
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return sum(name.startswith(mmsyncnorm.__path__[0]) for name in files) / (3 * host_time.BLOCKS)
+
+
+@pytest.mark.parametrize('changes_shapes', [False, True])
+@pytest.mark.parametrize('name', MOST_CALLS)
+def test_calls_in_a_step(name, changes_shapes):
+    x = torch.randn(2, host_time.CHANNELS, 4, 4)
+    step = host_time.step_of(host_time.models()[name], [x], changes_shapes)
+    for _ in range(VERIFIED_STEPS + 1):
+        step()
+    assert MOST_CALLS[name] - 4 < calls_for_each_norm(step) <= MOST_CALLS[name] + SPARE

@@ -268,14 +268,16 @@ saved_tensors_hooks: Callable[[], object] = (
 )
 
 
-@cache
-def saved_slots(kind: type) -> tuple[tuple[str, str], ...]:
+def _saved_slots(kind: type) -> tuple[tuple[str, str], ...]:
     """Return the attributes of a kind of node for each tensor that it saves, the input's first."""
     if issubclass(kind, torch.autograd.function.BackwardCFunction):
         return ()
     raw = [name for name in dir(kind) if name.startswith('_raw_saved_')]
     raw.sort(key=lambda name: name not in ('_raw_saved_input', '_raw_saved_self'))
     return tuple((name, name.removeprefix('_raw')) for name in raw)
+
+
+saved_slots: Callable[[type], tuple[tuple[str, str], ...]] = cache(_saved_slots)
 
 
 def peek(node: Any, slot: tuple[str, str]) -> Any:

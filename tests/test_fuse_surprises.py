@@ -154,6 +154,17 @@ class CompiledActivation(Case):
         return self.head(compiled_relu(y) if self.step % 4 in (0, 3) else self.act(y))
 
 
+class AlsoUsedByAScriptedFunction(Case):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        z = y + x
+        return self.head(self.act(z) + torch.jit.script(wave)(z))
+
+
+def wave(y):
+    return y.sin()
+
+
 def compiled_relu(y):
     return torch.compile(lambda y: y.relu() * 2, backend='aot_eager')(y)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from benchmarks import chart, layers, models, report, scaling, sync, traffic, whitening
+from benchmarks import chart, host_time, layers, models, report, scaling, sync, traffic, whitening
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
 
@@ -30,11 +30,12 @@ SUITES = {
     'scaling': scaling.scaling,
     'traffic': traffic.traffic,
     'host': layers.host,
+    'step': host_time.steps,
     'sync': sync.sync,
     'exchange': sync.alone,
 }
 # Only at the last thread count: it plays no part in them, or they take minutes.
-RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'sync', 'exchange'}
+RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'step', 'sync', 'exchange'}
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -108,10 +108,8 @@ class Normalization(torch.autograd.Function):
             ctx.save_for_backward(x if kept is None else kept, None, residual, weight)
         ctx.record = _make_record((plan, state, exchange, coefficients, works, adds, handle))
         ctx.recipes = None
-        if earlier is None:
-            return y
         ctx.set_materialize_grads(False)
-        return y, *earlier
+        return y if earlier is None else (y, *earlier)
 
     @staticmethod
     @never_compiled
@@ -120,7 +118,7 @@ class Normalization(torch.autograd.Function):
         record, needs = ctx.record, ctx.needs_input_grad
         is_plain = record.works == FROZEN and record.plan.options.activation == NONE
         tensors = _NOTHING if is_plain else ctx.saved_tensors
-        if earlier and (dy is None or earlier[0] is not None or earlier[1] is not None):
+        if dy is None or (earlier and (earlier[0] is not None or earlier[1] is not None)):
             gradients = _differentiate_with_other_uses(record, needs, tensors, dy, *earlier)
         else:
             gradients = _differentiate(record, needs, tensors, dy)
@@ -183,13 +181,16 @@ def _differentiate_with_other_uses(
     needs: Sequence[bool],
     tensors: Any,
     dy: Tensor | None,
-    grad_plain: Tensor | None,
-    grad_sum: Tensor | None,
+    grad_plain: Tensor | None = None,
+    grad_sum: Tensor | None = None,
 ) -> Gradients:
     plan = record.plan
     grad_residual = _add(None if dy is None else _gate(record, tensors, dy), grad_sum)
     total = _add(grad_residual, grad_plain)
-    total = torch.zeros_like(plan.blank) if total is None else total
+    if total is None:
+        if record.exchange is None:
+            return None, None, None, None
+        total = torch.zeros_like(plan.blank)  # The other ranks may have a gradient.
     plain = record._replace(plan=plan.without_activation(), has_residual=False)
     dx, weight, bias, _ = _differentiate(plain, needs, (tensors[0], None, None, None), total)
     return dx, weight, bias, grad_residual if record.has_residual else None

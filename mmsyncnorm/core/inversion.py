@@ -139,7 +139,8 @@ def _judge_all(inversions: list[Inversion]) -> None:
     for inversion in inversions:
         assert inversion.evidence is not None
         references, invstd, kind = inversion.evidence
-        weight, bias = parameters = [reference and reference() for reference in references]
+        parameters: list[Any] = [reference and reference() for reference in references]
+        weight, bias = parameters
         if all(
             reference is None or (p is not None and (p.shape, p.device) == (invstd.shape, kind[0]))
             for reference, p in zip(references, parameters)

@@ -27,6 +27,9 @@ from .function import FROM_INPUT, Normalization, Record
 # A block's output is made from the previous block's. A chain is remade once and held until its
 # backward, so its length bounds that memory.
 LONGEST_CHAIN = 8
+# Keys of a node's metadata. A walk calls the first for each consumer that lacks the second. It so
+# finds uses that Python never saw, such as those of a scripted function.
+ON_ANOTHER_USE, IS_FOLLOWED = 'mmsyncnorm: on another use', 'mmsyncnorm: is followed'
 _OUR_NODE = Normalization._backward_cls  # type: ignore[attr-defined]
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -166,7 +169,7 @@ def attach(
 def attach_to_operation(result: Tensor, recipe: Recipe, norms_recipes: list[Recipe]) -> None:
     if result.grad_fn is not None and norms_recipes and recipe.depth <= LONGEST_CHAIN:
         norms_recipes.append(recipe)
-        result.grad_fn.metadata[Recipe] = weakref.ref(recipe)  # type: ignore[attr-defined]
+        result.grad_fn.metadata[Recipe] = weakref.ref(recipe)  # type: ignore[index]
 
 
 def _recipe_on(node: Any) -> Recipe | None:
@@ -225,7 +228,8 @@ def drop_before(x: Tensor) -> None:
         recipe = recipe_of(saved)
         if recipe is None:
             _saved_anyway[id(saved)] = saved
-        elif type(recipe) is FromNorm:  # As a rule, one convolution lies between two norms.
+        elif type(recipe) is FromNorm and recipe.verifier is None:
+            # As a rule, one convolution lies between two norms.
             return drop(node, slots[0], saved, recipe)
     drop_upstream([node])
 
@@ -243,6 +247,9 @@ def drop_upstream(nodes: Iterable[Any]) -> None:
                 continue
             node.metadata[drop_upstream] = True
             waiting += sources
+            if IS_FOLLOWED not in node.metadata:
+                for source in filter(None, sources):
+                    source.metadata.get(ON_ANOTHER_USE, bool)()
             slots = saved_slots(type(node))
             if slots and any(map(_recipe_on, [node, *sources])):
                 for slot in slots:

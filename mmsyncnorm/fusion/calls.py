@@ -44,7 +44,7 @@ class FusedCall:
     steps: tuple = ()
     is_done = False  # Whether the activation has been applied, or the stand-ins have settled.
     coefficients: Any = None
-    residual: Tensor | None = None
+    residual: Any = None
     residual_version = 0
     source: recompute.Recipe | None = None  # Of the residual.
 
@@ -233,25 +233,23 @@ class WaitingCall(FusedCall):
             self.settle(None)
 
     def take_residual(self, move: Move) -> bool:
-        other = move.other
+        other, is_overwritten = move.other, move.overwritten is move.other
         if type(other) is StandIn:
             other._origin[0].settle(other)
         if not may_add(self.plan, self.x, move):
             return False
         if type(other) is Watched:
-            give_up_as_residual(other, move.overwritten is other)
+            give_up_as_residual(other, is_overwritten)
         if self.recomputes:
             self.source = recompute.source_of(other)
-        if move.overwritten is other:
+        self.residual = other
+        if is_overwritten:
             self.residual, other.data = untracked_alias(other), self.plan.blank
-        else:
-            self.residual = other
         self.residual_version = version_of(self.residual)
         return True
 
     def activate(self, overwritten: Tensor | None) -> Tensor:
         plan, residual = self.plan.with_activation(self.pattern.activation), self.residual
-        assert residual is not None
         self.check_operands()
         self.is_done = True
         release(overwritten)

@@ -1,6 +1,7 @@
 """Recognises the operations that lead from a norm's output to an activation."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -74,14 +75,15 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True)
+class Pattern:
     """What happens to a norm's output, up to and with its activation."""
 
     steps: tuple[Step, ...]
     activation: tuple[int, float, bool]  # For `Plan.with_activation`.
     adds: bool
     is_in_place: bool  # Whether the result takes the place of the activation's input.
-    spelling: tuple[Callable, dict]  # The last operation's function and keywords.
+    spelling: tuple[Callable, dict] = field(compare=False)  # The last function and its keywords.
 
     def __str__(self) -> str:
         return 'add + ' * self.adds + ACTIVATIONS[self.activation[0]].name

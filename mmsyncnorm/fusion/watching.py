@@ -1,6 +1,7 @@
 """A norm's first outputs are real tensors that note what the model does with them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,9 +80,15 @@ class Watch:
         self.had_gradients, self.is_overtaken = torch.is_grad_enabled(), False
         # What a map that waits would read later.
         self.operands = [(x, version_of(x))] if self.is_open else []
-        self.recipes = getattr(y.grad_fn, 'recipes', None)
+        self.recipes: Any = getattr(y.grad_fn, 'recipes', None)
         if exchanges and self.is_open:
             ordering.wait(self)
+        self._listen_to(y)
+
+    def _listen_to(self, tensor: Any) -> None:
+        if self.is_open and tensor.grad_fn is not None:
+            report = partial(self.usage.reject, 'its output is also used outside Python')
+            tensor.grad_fn.metadata[recompute.ON_ANOTHER_USE] = report
 
     def stop_waiting(self) -> None:
         self.is_overtaken = True
@@ -112,11 +119,13 @@ class Watch:
 
     def follow(self, move: Move, function: Callable, args: tuple, kwargs: dict) -> Tensor:
         """Run a step as the model wrote it, and let its result be made again in backward."""
-        sources = [
+        sources: list[Any] = [
             recompute.source_of(argument) if isinstance(argument, Tensor) else argument
             for argument in (args if self.recipes else ())
         ]
         result = function(*args, **kwargs)
+        if result.grad_fn is not None:
+            result.grad_fn.metadata[recompute.IS_FOLLOWED] = True
         if sources and None not in sources:
             if move.overwritten is not None and sources[0].depth:
                 _drop_copy_of_input(result, sources[0])
@@ -128,6 +137,7 @@ class Watch:
             if move.step == ADD and move.overwritten is not move.other:
                 self.operands.append((move.other, version_of(move.other)))
             self.steps += (move.step,)  # type: ignore[assignment]
+            self._listen_to(result)
             return mark(result, Watched, (self, len(self.steps)))
         if result.dtype != self.plan.passes.dtype:
             self.reject('autocast converts its output')

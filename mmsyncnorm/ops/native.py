@@ -5,6 +5,7 @@ A layer's own arrive through ``accepts``, and the others through ``Passes.confor
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,8 +115,8 @@ class NativePasses(Passes):
     ) -> Gradients:
         values, coefficients, output, from_output, residual = saved
         dx = torch.empty_like(values) if stages & MAP else None
-        weight = types[0] and coefficients.new_empty(self.channels, dtype=types[0])
-        bias = types[1] and coefficients.new_empty(self.channels, dtype=types[1])
+        weight: Any = types[0] and coefficients.new_empty(self.channels, dtype=types[0])
+        bias: Any = types[1] and coefficients.new_empty(self.channels, dtype=types[1])
         gated = None
         if output is not None or residual is not None:
             gated = torch.empty_like(values) if stages & REDUCE else dy

@@ -6,30 +6,19 @@
 
 namespace mmsyncnorm {
 
-// exp(z) - 1 and exp(z) for z <= 0. cpu/simd.h specialises it for vectors.
+// cpu/simd.h specialises these for vectors.
 template <class F>
-struct Exponential {
-  static INLINE F minus_one(F z) { return expm1f(z); }
-  static INLINE F of(F z) { return expf(z); }
+struct Elementary {
+  static INLINE F exp(F z) { return expf(z); }
+  static INLINE F expm1(F z) { return expm1f(z); }  // For z <= 0.
+  static INLINE F abs(F z) { return fabsf(z); }
+  static INLINE F clamp(F z, float low, float high) { return z < low ? low : z > high ? high : z; }
 };
 
 template <class F>
-INLINE F clamped(F z, float low, float high) {
-  z = z < low ? low - F{} : z;
-  return z > high ? high - F{} : z;
+INLINE F sigmoid(F z) {
+  return 1.f / (1.f + Elementary<F>::exp(-z));
 }
-
-// sigmoid(z) and 1 - sigmoid(z), each accurate where it is small.
-template <class F>
-struct Sigmoid {
-  F value, complement;
-
-  INLINE explicit Sigmoid(F z) {
-    const F decay = Exponential<F>::of(z < 0.f ? z : -z), larger = 1.f / (1.f + decay);
-    value = z < 0.f ? decay * larger : larger;
-    complement = z < 0.f ? larger : decay * larger;
-  }
-};
 
 // The standard normal distribution. Its tail is exp(-z^2 / 2) times a polynomial in t, a minimax
 // fit whose relative error is 1.1e-7 until the tail underflows.
@@ -38,11 +27,12 @@ struct Normal {
   F cumulative, density;
 
   INLINE explicit Normal(F z) {
-    const F bell = Exponential<F>::of(-0.5f * z * z);
-    const F t = 1.f / (1.f + 0.30625f * (z < 0.f ? -z : z));
-    F series = ((0.0365029719f * t - 0.150154673f) * t + 0.177862665f) * t - 0.0318678701f;
-    series = (((series * t + 0.118069862f) * t + 0.104591289f) * t + 0.12285077f) * t + 0.12214504f;
-    const F tail = series * t * bell;
+    const F bell = Elementary<F>::exp(-0.5f * z * z);
+    const F t = 1.f / (1.f + 0.30625f * Elementary<F>::abs(z));
+    const F square = t * t;  // Two short chains take less time than one long one.
+    const F low = (0.118069862f * t + 0.104591289f) * square + (0.12285077f * t + 0.12214504f);
+    const F high = (0.0365029719f * t - 0.150154673f) * square + (0.177862665f * t - 0.0318678701f);
+    const F tail = (high * (square * square) + low) * (t * bell);
     cumulative = z < 0.f ? tail : 1.f - tail;
     density = bell * 0.39894228f;
   }
@@ -51,12 +41,17 @@ struct Normal {
 // forward(z, param) is the activation, and gate(z, dy, param) is dy times its derivative at z.
 // Where a gradient stops, gate selects and never multiplies: infinity times zero would be NaN.
 struct NeedsInput {
-  static constexpr bool kGatesByOutput = false;
+  static constexpr bool kGatesByOutput = false, kIsCostly = false;
+};
+
+// Its derivative takes longer to work out again than to store and load.
+struct Costly : NeedsInput {
+  static constexpr bool kIsCostly = true;
 };
 
 // gate gives the same for the output as for the input, unless the parameter is negative.
 struct GatesByOutput {
-  static constexpr bool kGatesByOutput = true;
+  static constexpr bool kGatesByOutput = true, kIsCostly = false;
 };
 
 struct Identity : GatesByOutput {
@@ -92,30 +87,30 @@ struct LeakyRelu : GatesByOutput {
   }
 };
 
-struct Elu : NeedsInput {
+struct Elu : Costly {
   template <class F>
   static INLINE F forward(F z, float alpha) {
-    return z <= 0.f ? Exponential<F>::minus_one(z) * alpha : z;
+    return z <= 0.f ? Elementary<F>::expm1(z) * alpha : z;
   }
   template <class F>
   static INLINE F gate(F z, F dy, float alpha) {
-    return z <= 0.f ? dy * alpha * Exponential<F>::of(z) : dy;
+    return z <= 0.f ? dy * alpha * Elementary<F>::exp(z) : dy;
   }
 };
 
-struct Silu : NeedsInput {
+struct Silu : Costly {
   template <class F>
   static INLINE F forward(F z, float) {
-    return z * Sigmoid<F>(z).value;
+    return z / (1.f + Elementary<F>::exp(-z));
   }
   template <class F>
   static INLINE F gate(F z, F dy, float) {
-    const Sigmoid<F> sigmoid(z);
-    return dy * (sigmoid.value * (1.f + z * sigmoid.complement));
+    const F s = sigmoid(z);
+    return dy * s * (1.f + z * (1.f - s));
   }
 };
 
-struct Gelu : NeedsInput {
+struct Gelu : Costly {
   template <class F>
   static INLINE F forward(F z, float) {
     return z * Normal<F>(z).cumulative;
@@ -128,25 +123,26 @@ struct Gelu : NeedsInput {
 };
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), and here 2u = z * (kLinear + kCubic * z^2).
-struct GeluTanh : NeedsInput {
+struct GeluTanh : Costly {
   static constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
 
   template <class F>
   static INLINE F forward(F z, float) {
-    return z * Sigmoid<F>(z * (kLinear + kCubic * z * z)).value;
+    return z / (1.f + Elementary<F>::exp(z * (-kLinear - kCubic * z * z)));
   }
   template <class F>
   static INLINE F gate(F z, F dy, float) {
-    z = clamped(z, -20.f, 20.f);  // The derivative is 0 or 1 by then, and z^3 could overflow.
-    const Sigmoid<F> sigmoid(z * (kLinear + kCubic * z * z));
-    return dy * (sigmoid.value * (1.f + z * sigmoid.complement * (kLinear + 3 * kCubic * z * z)));
+    z = Elementary<F>::clamp(z, -20.f,
+                             20.f);  // The derivative is 0 or 1 by then, and z^3 could overflow.
+    const F s = sigmoid(z * (kLinear + kCubic * z * z));
+    return dy * s * (1.f + z * (kLinear + 3 * kCubic * z * z) * (1.f - s));
   }
 };
 
 struct Relu6 : NeedsInput {
   template <class F>
   static INLINE F forward(F z, float) {
-    return clamped(z, 0.f, 6.f);
+    return Elementary<F>::clamp(z, 0.f, 6.f);
   }
   template <class F>
   static INLINE F gate(F z, F dy, float) {
@@ -157,7 +153,7 @@ struct Relu6 : NeedsInput {
 struct Hardswish : NeedsInput {
   template <class F>
   static INLINE F forward(F z, float) {
-    return z * clamped((z + 3.f) * (1.f / 6), 0.f, 1.f);
+    return z * Elementary<F>::clamp((z + 3.f) * (1.f / 6), 0.f, 1.f);
   }
   template <class F>
   static INLINE F gate(F z, F dy, float) {

@@ -106,29 +106,46 @@ struct Forward {
     store_sums(call, stat, sums);
   }
 
+  // The part of the terms that the channels of a pooled group have in common.
+  struct Common {
+    float mean, invstd, offset, variance;
+  };
+
+  static INLINE Common common(const Call& call, const Statistic& statistic) {
+    const float mean = float(statistic.mean),
+                invstd = 1 / sqrtf(float(statistic.variance + call.eps));
+    // What rounding the mean to float32 loses goes into the shift.
+    return {mean, invstd, float(statistic.mean - mean) * invstd, float(statistic.variance)};
+  }
+  static INLINE Common common(const Call& call, const Sums& sums) {
+    return common(call, batch_statistic(call, sums));
+  }
+
   // Several blocks may need one statistic's terms. Its one `owner` also fills the coefficients.
   static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums, bool owner) {
     if (call.repeats)
       return {coefficient(call, kMean, stat), coefficient(call, kScale, stat),
               coefficient(call, kShift, stat), 0, 0};
     const Index channel = channel_of(call, stat);
-    const float weight = read(call.weight, channel, 1), bias = read(call.bias, channel);
     const Statistic statistic = call.batch_statistics ? batch_statistic(call, sums)
                                                       : Statistic{read(call.running_mean, channel),
                                                                   read(call.running_var, channel)};
-    const float mean = float(statistic.mean),
-                invstd = 1 / sqrtf(float(statistic.variance + call.eps));
-    // What rounding the mean to float32 loses goes into the shift.
-    const float offset = float(statistic.mean - mean) * invstd;
-    const Terms<float> terms{mean, weight * invstd, bias - offset * weight, 0, 0};
+    return terms_from(call, stat, channel, common(call, statistic), owner);
+  }
+
+  static INLINE Terms<float> terms_from(const Call& call, Index stat, Index channel,
+                                        const Common& common, bool owner) {
+    const float weight = read(call.weight, channel, 1), bias = read(call.bias, channel);
+    const Terms<float> terms{common.mean, weight * common.invstd, bias - common.offset * weight, 0,
+                             0};
     if (owner && call.coefficients) {
-      coefficient(call, kMean, stat) = mean;
+      coefficient(call, kMean, stat) = common.mean;
       coefficient(call, kScale, stat) = terms.scale;
       coefficient(call, kShift, stat) = terms.shift;
-      coefficient(call, kInvstd, stat) = invstd;
-      coefficient(call, kOffset, stat) = offset;
+      coefficient(call, kInvstd, stat) = common.invstd;
+      coefficient(call, kOffset, stat) = common.offset;
       if (call.from_output)
-        store_inverse(call, stat, weight, bias, sqrtf(float(statistic.variance)) * invstd);
+        store_inverse(call, stat, weight, bias, sqrtf(common.variance) * common.invstd);
     }
     return terms;
   }
@@ -227,16 +244,28 @@ struct Backward {
     write(call.grad_weight, channel, float(sums.second));
   }
 
-  static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums,
-                                       bool /*owner*/) {
-    Terms<float> terms = reduce_terms(call, stat);
-    if (!call.batch_statistics) return terms;
+  // The means of g and of g * xhat.
+  struct Common {
+    float mean, projection;
+  };
+
+  static INLINE Common common(const Call& call, const Sums& sums) {
     const float share =
         1 / float(total_weight(call) * double(call.rank_weighted ? call.shape.count() : 1));
+    return {float(sums.first) * share, float(sums.second) * share};
+  }
+
+  static INLINE Terms<float> map_terms(const Call& call, Index stat, const Sums& sums, bool owner) {
+    if (!call.batch_statistics) return reduce_terms(call, stat);
+    return terms_from(call, stat, 0, common(call, sums), owner);
+  }
+
+  static INLINE Terms<float> terms_from(const Call& call, Index stat, Index /*channel*/,
+                                        const Common& common, bool /*owner*/) {
+    Terms<float> terms = reduce_terms(call, stat);
     const Normalised x = normalised(call, stat);
-    const float projection = float(sums.second) * share;
-    terms.constant = float(sums.first) * share - x.offset * projection;
-    terms.gain = x.factor * projection;
+    terms.constant = common.mean - x.offset * common.projection;
+    terms.gain = x.factor * common.projection;
     return terms;
   }
 };

@@ -6,13 +6,15 @@ namespace mmsyncnorm::cpu {
 namespace {
 
 constexpr Index kMaxSpans = kMaxColumns / kSpan;
+constexpr Index kCachedBytes = 4 << 20;
 
 // Narrow rows are joined, several to a line, so that spans are full.
 template <class M>
 struct Matrix {
   Index start, stride, width, lines;
   Index last_width;  // Of the short line after the others, made of the rows left over.
-  Index part;        // The lines of each stream.
+  Index streams;
+  Index part;  // The lines of each stream.
   Index inner, channels;
   Index ahead, turn;  // From column `turn` on, looking ahead passes the end of one more line.
 
@@ -27,18 +29,20 @@ struct Matrix {
       joined *= 2;
     stride *= joined, width = joined * row_width;
     lines = rows / joined, last_width = rows % joined * row_width;
+    // Streams share the loads of a column's terms. That pays until memory is the limit.
+    streams = shape.elements() * M::kElementBytes <= kCachedBytes ? 4 : 1;
     // Streams that are a multiple of 4 KiB apart share L1 sets, and evict each other's lines.
-    part = lines / kStreams;
+    part = lines / streams;
     if (part >= 8 && part % 2 == 0) --part;
-    const Index distance = kLookAhead<M> / kStreams, rest = distance % width;
+    const Index distance = kLookAhead<M> / streams, rest = distance % width;
     ahead = distance / width * stride + rest, turn = width - rest;
   }
 
   // After the streams, each line that they leave is a bundle of its own. The short one is last.
-  INLINE Index bundles() const { return lines - (kStreams - 1) * part + 1; }
+  INLINE Index bundles() const { return lines - (streams - 1) * part + 1; }
   INLINE Bundle bundle(Index index) const {
-    if (index < part) return {start + index * stride, part * stride, kStreams, width};
-    const Index line = index + (kStreams - 1) * part;
+    if (index < part) return {start + index * stride, part * stride, streams, width};
+    const Index line = index + (streams - 1) * part;
     return {start + line * stride, stride, 1, line < lines ? width : last_width};
   }
 
@@ -123,7 +127,7 @@ void reduce_columns(const Shape& shape, const Block& block, const BlockTerms& ch
   Pair<LaneSums> totals[kMaxSpans];
   for (Index span = 0; span < spans; ++span) totals[span] = {};
 
-  const Index bundles_in_run = kRun / kStreams;
+  const Index bundles_in_run = kRun / matrix.streams;
   for (Index begin = 0; begin < matrix.bundles(); begin += bundles_in_run) {
     const Index whole_line = matrix.start + lesser(begin, matrix.lines - 1) * matrix.stride;
     for_each_span(matrix.width, [&](Index first, auto span) {
@@ -155,7 +159,7 @@ void map_columns(const Shape& shape, const Block& block, const BlockTerms& chann
   const Matrix<M> matrix(shape, block);
   SpanTerms terms[kMaxSpans];
   spread(matrix, channel_terms, terms);
-  const Index chunk = ceil_div(kChunkElements, kStreams * matrix.width);
+  const Index chunk = ceil_div(kChunkElements, matrix.streams * matrix.width);
   for (Index end = matrix.bundles(); end > 0; end -= chunk)
     for (Index i = greater(end - chunk, 0); i < end; ++i) {
       const Bundle bundle = matrix.bundle(i);

@@ -104,7 +104,15 @@ struct PartOfSpan {
 
 typedef unsigned short Shorts __attribute__((vector_size(2 * kSpan)));
 
-INLINE Pair<Floats> from_float16(Shorts bits) {
+// The baseline converts element by element. Inlined in every loop, that would double its build
+// time.
+#ifdef __AVX2__
+#define CONVERSION INLINE
+#else
+#define CONVERSION [[gnu::noinline]]
+#endif
+
+CONVERSION Pair<Floats> from_float16(Shorts bits) {
 #if defined(__AVX512F__)
   return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(bits))),
           _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(bits), 1))};
@@ -119,7 +127,7 @@ INLINE Pair<Floats> from_float16(Shorts bits) {
 #endif
 }
 
-INLINE Shorts to_float16(const Pair<Floats>& values) {
+CONVERSION Shorts to_float16(const Pair<Floats>& values) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_inserti64x4(
       _mm512_castsi256_si512(_mm512_cvtps_ph(values[0], _MM_FROUND_TO_NEAREST_INT)),

@@ -58,6 +58,11 @@ struct Moments {
       const Doubles total = wide_pivot * widen(partial_count[h] + float(whole_count)) + wide_sum;
       return {total, wide_pivot * (total + wide_sum) + widen(squares[h])};
     }
+    INLINE LaneSums finish_both() const {
+      LaneSums sums = finish(0);
+      sums.add(finish(1));
+      return sums;
+    }
   };
 
   template <class Span>
@@ -89,6 +94,8 @@ struct Normalize {
   const void *x, *residual;
   void* y;
   Rule rule;
+
+  INLINE bool works_in_place() const { return false; }
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
@@ -124,6 +131,9 @@ struct GradSums {
       for_each_half([&](int h) { sum[h] += part.sum[h], products[h] += part.products[h]; });
     }
     INLINE LaneSums finish(int h) const { return {widen(sum[h]), widen(products[h])}; }
+    INLINE LaneSums finish_both() const {
+      return {widen(sum[0] + sum[1]), widen(products[0] + products[1])};
+    }
   };
 
   template <class Span>
@@ -154,7 +164,7 @@ struct LoadGradient {
   }
 };
 
-// The same for a reduction from the input, which after an add also stores the residual's gradient.
+// The same for a reduction from the input, which may also store the gated gradient.
 template <class M, class Rule>
 struct GateAndStore {
   const void *x, *dy, *y, *residual;
@@ -166,14 +176,14 @@ struct GateAndStore {
     M::prefetch(x, at + ahead), M::prefetch(dy, at + ahead);
     const Pair<Floats> values = M::load(x, at, span), given = M::load(dy, at, span);
     Pair<Floats> z = both([&](int h) { return rule.before_activation(terms[h], values[h]); });
-    if (grad_residual) {
-      const void* other = y ? y : residual;
+    if (const void* other = y ? y : residual) {
       M::prefetch(other, at + ahead);
       const Pair<Floats> loaded = M::load(other, at, span);
       for_each_half([&](int h) { z[h] = y ? loaded[h] : z[h] + loaded[h]; });
     }
     const Pair<Floats> gated = both([&](int h) { return rule.gated(z[h], given[h]); });
-    if (grad_residual) M::store(grad_residual, at, span, gated);
+    if (grad_residual)
+      M::prefetch(grad_residual, at + ahead), M::store(grad_residual, at, span, gated);
     return both([&](int h) { return Gradient<Floats>{values[h] - terms[h].centre, gated[h]}; });
   }
 };
@@ -183,6 +193,8 @@ struct GradInput {
   LoadGradient<M, Rule> load;
   void* dx;
   Statistics statistics;
+
+  INLINE bool works_in_place() const { return load.dy == dx; }
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {
@@ -198,6 +210,8 @@ struct FrozenGradInput {
   const void *y, *dy;
   void *dx, *grad_residual;
   Rule rule;
+
+  INLINE bool works_in_place() const { return false; }
 
   template <class Span>
   INLINE void operator()(const SpanTerms& terms, Index at, Index ahead, Span span) const {

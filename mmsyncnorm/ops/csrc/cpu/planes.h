@@ -12,6 +12,8 @@ INLINE SpanTerms broadcast(const Terms<float>& terms) {
   });
 }
 
+constexpr Index kStreams = 2;  // Of a reduction.
+
 // How a reduction reads each channel.
 class Planes {
   static constexpr Index kLeastPiece = 1024;  // Shorter streams would share a page.
@@ -43,31 +45,52 @@ class Planes {
   }
 };
 
+template <class Op>
+INLINE void start_run(const Op& op, typename Op::Run& run, Index at, Index width) {
+  if (width >= kSpan) return op.start(run, at, WholeSpan{});
+  op.start(run, at, PartOfSpan{width});
+}
+
+// A lone plane that fits in one run would take less time than setting up the loops below.
+template <class M, class Op>
+void reduce_short_planes(const Shape& shape, const Block& block, const BlockTerms& terms,
+                         Sums* sums, const Op op) {
+  const Index inner = shape.inner, width = block.positions.size, channels = block.channels.size;
+  for (Index c = 0, plane = start_of(shape, block); c < channels; ++c, plane += inner) {
+    const SpanTerms mine = broadcast(terms.at(c));
+    typename Op::Run run;
+    start_run(op, run, plane, width);
+    for_each_span(width, [&](Index first, auto span) {
+      op.add(run, mine, plane + first, kLookAhead<M>, span);
+    });
+    sums[c] = run.finish_both().total();
+  }
+}
+
 template <class M, class Op>
 void reduce_planes(const Shape& shape, const Block& block, const BlockTerms& terms, Sums* sums,
                    const Op op) {
+  if (block.rows.size == 1 && ceil_div(block.positions.size, kRun * kSpan) == 1)
+    return reduce_short_planes<M>(shape, block, terms, sums, op);
   const Planes planes(shape, block);
   const Index run_width = kRun / planes.lines * kSpan, ahead = kLookAhead<M> / kStreams;
   for (Index c = 0, channels = block.channels.size; c < channels; ++c) {
     const SpanTerms mine = broadcast(terms.at(c));
-    LaneSums total{};
+    LaneSums lanes{};
     for (Index i = 0; i < planes.bundles; ++i) {
       const Bundle bundle = planes.bundle(c, i);
       for (Index begin = 0; begin < bundle.width; begin += run_width) {
         const Index width = lesser(run_width, bundle.width - begin);
         typename Op::Run run;
-        if (width >= kSpan)
-          op.start(run, bundle.start + begin, WholeSpan{});
-        else
-          op.start(run, bundle.start + begin, PartOfSpan{width});
+        start_run(op, run, bundle.start + begin, width);
         for_each_span(width, [&](Index first, auto span) {
           bundle.for_each_line(begin + first,
                                [&](Index at) { op.add(run, mine, at, ahead, span); });
         });
-        total.add(run.finish(0)), total.add(run.finish(1));
+        lanes.add(run.finish_both());
       }
     }
-    sums[c] = {total.first.sum(), total.second.sum()};
+    sums[c] = lanes.total();
   }
 }
 
@@ -111,7 +134,7 @@ void map_planes(const Shape& shape, const Block& block, const BlockTerms& terms,
     const RowsAhead::InRow ahead = rows_ahead.in_row(row, start);
     for (Index c = 0, plane = start; c < channels; ++c, plane += inner) {
       const SpanTerms mine = broadcast(terms.at(c));
-      cover_with_spans(width, [&](Index first, auto span) {
+      cover_with_spans(width, op.works_in_place(), [&](Index first, auto span) {
         op(mine, plane + first, ahead.of(plane + first), span);
       });
     }

@@ -37,6 +37,19 @@ void prepare_pages([[maybe_unused]] const Call& call, [[maybe_unused]] void* ten
 #endif
 }
 
+// Channels-first, the channels of a group lie together. So their moments are those of one plane.
+void reduce_groups(Call call, Block block, Reduce* moments, Sums* pooled) {
+  const Index size = call.pooled_channels;
+  call.shape.channels /= size, call.shape.inner *= size;
+  block.channels = {block.channels.first / size, block.channels.size / size};
+  block.positions.size *= size;
+  block.by_columns = is_faster_by_columns(call.shape);
+  static BlockTerms unused;
+  moments(call, block, unused, pooled);
+  for (Index i = 0; i < block.channels.size; ++i)
+    pooled[i] = {pooled[i].first / double(size), pooled[i].second / double(size)};
+}
+
 template <class Direction>
 void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const bool reduces = call.stages & kReduce, maps = call.stages & kMap;
@@ -44,7 +57,8 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
   const Index blocks = tiling.blocks(), stats = call.shape.stats();
   const std::unique_ptr<Sums[]> pooled(pools ? new Sums[stats / call.pooled_channels] : nullptr);
   if (reduces) store_header(call);
-  if (reduces || call.is_frozen) prepare_pages(call, call.grad_residual);
+  if ((reduces || call.is_frozen) && call.grad_residual != call.result)
+    prepare_pages(call, call.grad_residual);
   if (maps) prepare_pages(call, call.result);
 
   const auto reduce_block = [&](const Block& block, Sums* sums) {
@@ -67,12 +81,14 @@ void run(const Call& call, const Tiling& tiling, Reduce* reduce, Map* map) {
     // Both stages in one visit, so that the second finds the tile in the cache.
     return in_parallel(tiling.threads, tiling.tiles, [&](Index tile) {
       const Block block = tiling.block(tile);
-      if (reduces) {
+      const Range mine = tiling.stats_of(block);
+      if (std::is_same_v<Direction, Forward> && reduces && pools && call.shape.rows == 1) {
+        reduce_groups(call, block, reduce, &pooled[mine.first / call.pooled_channels]);
+      } else {
         Sums sums[kMaxColumns];
-        reduce_block(block, sums);
-        store_all<Direction>(call, tiling.stats_of(block), sums);
+        if (reduces) reduce_block(block, sums), store_all<Direction>(call, mine, sums);
+        if (pools) pool_all<Direction>(call, mine, pooled.get());
       }
-      if (pools) pool_all<Direction>(call, tiling.stats_of(block), pooled.get());
       if (maps) map_block(block);
     });
   }
@@ -96,6 +112,13 @@ std::unique_ptr<double[]> provide_sums(Call& call) {
   std::unique_ptr<double[]> sums(new double[2 * call.shape.stats() + 2]);
   call.sums = sums.get();
   return sums;
+}
+
+// A costly derivative is worked out once, and waits in dx for the map. A half type would round it.
+bool should_store_gated(const Call& call) {
+  bool is_costly = false;
+  Activations::visit(call.activation, [&](auto found) { is_costly = found.kIsCostly; });
+  return is_costly && call.stages == kBoth && call.dtype == Dtype::float32 && !call.grad_residual;
 }
 
 }  // namespace
@@ -125,10 +148,9 @@ void forward(Call call, const Kernels& kernels, int threads) {
 
 void backward(Call call, const Kernels& kernels, int threads) {
   const auto sums = provide_sums(call);
+  if (should_store_gated(call)) call.grad_residual = call.result;
   run<Backward>(call, Tiling(call, threads), kernels.grad_sums, kernels.grad_input);
-  if (call.stages & kReduce && call.shape.groups != 1)
-    for (Index channel = 0; channel < call.shape.channels; ++channel)
-      Backward::add_groups(call, channel);
+  if (call.stages & kReduce && call.shape.groups != 1) add_all_groups(call);
 }
 
 }  // namespace mmsyncnorm::cpu

@@ -34,11 +34,27 @@ struct Doubles {
   INLINE double operator[](int lane) const {
     return lane < kLanes / 2 ? low[lane] : high[lane - kLanes / 2];
   }
-  INLINE double sum() const {
-    const HalfOfDoubles pairs = low + high;
-    double even = 0, odd = 0;
-    for (int lane = 0; lane < kLanes / 2; lane += 2) even += pairs[lane], odd += pairs[lane + 1];
-    return even + odd;
+};
+
+struct LaneSums {
+  Doubles first, second;
+
+  INLINE void add(const LaneSums& other) {
+    first = first + other.first, second = second + other.second;
+  }
+
+  // Adds up the lanes, of both sums at once.
+  INLINE Sums total() const {
+    const HalfOfDoubles a = first.low + first.high, b = second.low + second.high;
+#if defined(__AVX512F__)
+    const __m512d pairs = _mm512_unpacklo_pd(a, b) + _mm512_unpackhi_pd(a, b);
+    const __m256d two = _mm512_castpd512_pd256(pairs) + _mm512_extractf64x4_pd(pairs, 1);
+#elif defined(__AVX2__)
+    const __m256d two = _mm256_hadd_pd(a, b);
+#else
+    const double two[] = {a[0], b[0], a[1], b[1]};
+#endif
+    return {two[0] + two[2], two[1] + two[3]};
   }
 };
 
@@ -59,30 +75,46 @@ INLINE Doubles widen(Floats v) {
 namespace mmsyncnorm {
 
 template <>
-struct Exponential<cpu::Floats> {
+struct Elementary<cpu::Floats> {
   using Floats = cpu::Floats;
 
-  // exp(z) = power * (1 + rest), where power = 2^n and rest = exp(z - n ln 2) - 1.
+  static INLINE Floats abs(Floats z) { return Floats(cpu::Words(z) & 0x7fffffff); }
+
+  // These instructions return their second operand if it is NaN.
+  static INLINE Floats clamp(Floats z, float low, float high) {
+    const Floats lows = cpu::broadcast(low), highs = cpu::broadcast(high);
+#if defined(__AVX512F__)
+    return _mm512_min_ps(highs, _mm512_max_ps(lows, z));
+#elif defined(__AVX2__)
+    return _mm256_min_ps(highs, _mm256_max_ps(lows, z));
+#else
+    return z < lows ? lows : z > highs ? highs : z;
+#endif
+  }
+
+  // exp(z) = power * (1 + r + rest), where power = 2^n and r = z - n ln 2.
   struct Parts {
-    Floats power, rest;
+    Floats power, r, rest;
   };
 
   static INLINE Parts split(Floats z) {
-    z = z < -88.f ? cpu::broadcast(-88.f) : z;           // There the power is exactly zero.
+    z = clamp(z, -88.f, 89.f);  // At these ends the power is zero and infinity.
     const Floats shifted = z * 1.44269504f + 0x1.8p23f;  // Rounds; n lands in the low bits.
     const Floats n = shifted - 0x1.8p23f;
     const Floats r = z - n * 0x1.62e4p-1f - n * 1.42860682e-6f;  // ln 2 in two parts.
-    Floats series = r * (1.f / 5040) + 1.f / 720;
-    series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
-    return {Floats((cpu::Words(shifted) + 127) << 23), (series * r + 0.5f) * r * r + r};
+    // A minimax fit, with a relative error of 1.3e-8 in r + rest.
+    const Floats square = r * r,
+                 high = square * 0.00138824763f + (r * 0.0083665141f + 0.0416672002f);
+    const Floats series = high * square + (r * 0.166665437f + 0.499999982f);
+    return {Floats((cpu::Words(shifted) + 127) << 23), r, series * square};
   }
-  static INLINE Floats minus_one(Floats z) {
+  static INLINE Floats expm1(Floats z) {
     const Parts parts = split(z);
-    return parts.power * parts.rest + (parts.power - 1.f);
+    return parts.power * (parts.r + parts.rest) + (parts.power - 1.f);
   }
-  static INLINE Floats of(Floats z) {
+  static INLINE Floats exp(Floats z) {
     const Parts parts = split(z);
-    return parts.power * parts.rest + parts.power;
+    return parts.power * (1.f + parts.r + parts.rest);
   }
 };
 

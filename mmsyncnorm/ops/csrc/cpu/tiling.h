@@ -35,7 +35,7 @@ struct Tiling {
     // Where it can, a tile holds whole groups of pooled channels, so that one visit does for both
     // stages.
     const Index whole_groups = std::lcm(unit, call.pooled_channels);
-    if (whole_groups * (by_columns ? shape.inner : 1) <= kCachedColumns) unit = whole_groups;
+    if (whole_groups * (by_columns ? shape.inner : 1) <= kMaxColumns) unit = whole_groups;
     units = ceil_div(shape.channels, unit);
     const Index enough_tiles = threads == 1 ? 1 : kTilesPerThread * threads;
     tiles_per_group = by_columns ? tiles_of_columns(enough_tiles) : tiles_of_planes(enough_tiles);

@@ -11,20 +11,12 @@ namespace {
 
 // A lane sums at most this many values in float32 before they move to float64.
 constexpr Index kRun = 32;
-// A core uses all its bandwidth only if it reads several distant places side by side, and asks for
-// their lines early. The streams share the look-ahead.
-constexpr Index kStreams = 4, kLookAheadBytes = 2048;
+// Loops ask for their lines early, since processors prefetch only within a page. Streams, which
+// are distant places that a loop reads side by side, share this distance.
 template <class M>
-constexpr Index kLookAhead = kLookAheadBytes / M::kElementBytes;
+constexpr Index kLookAhead = 4096 / M::kElementBytes;
 
 using SpanTerms = Pair<Terms<Floats>>;
-
-struct LaneSums {
-  Doubles first, second;
-  INLINE void add(const LaneSums& other) {
-    first = first + other.first, second = second + other.second;
-  }
-};
 
 INLINE Index start_of(const Shape& shape, const Block& block) {
   const Index row = block.group * shape.rows + block.rows.first;
@@ -39,13 +31,15 @@ INLINE void for_each_span(Index length, Visit visit) {
   if (first < length) visit(first, PartOfSpan{length - first});
 }
 
-// The same for a map, which may write an element twice. Without AVX-512 a part of a span is slow to
-// store, so the last one moves back until it is whole.
+// The same for a map. Without AVX-512 a part of a span is slow to store, so the last one moves back
+// until it is whole, unless the map works in place and must not see an element twice.
 template <class Visit>
-INLINE void cover_with_spans(Index length, Visit visit) {
-  if (kHasFastMasks || length < kSpan) return for_each_span(length, visit);
-  for (Index first = 0; first < length - kSpan; first += kSpan) visit(first, WholeSpan{});
-  visit(length - kSpan, WholeSpan{});
+INLINE void cover_with_spans(Index length, bool in_place, Visit visit) {
+  if (kHasFastMasks) return for_each_span(length, visit);
+  const Index covered = in_place || length < kSpan ? length / kSpan * kSpan : length;
+  for (Index first = 0; first < covered; first += kSpan)
+    visit(lesser(first, length - kSpan), WholeSpan{});
+  if (covered < length) visit(covered, PartOfSpan{length - covered});
 }
 
 // Lines of one width that are walked side by side. It has at least one.

@@ -23,6 +23,7 @@ SUITES = {
     'batch': layers.batch,
     'other': layers.other,
     'instance': layers.instance,
+    'group': layers.group,
     'inplace': layers.inplace,
     'stack': models.stacks,
     'whitening': whitening.layers,

@@ -41,6 +41,12 @@ OTHER_SHAPES: list[Shape] = [
     (8, 1280, 7, 7), (2, 1536, 25, 42), (2, 18, 128, 256), (128, 256, 7, 7), (256, 256, 14, 14),
     (16, 512, 7, 7), (16, 512, 10, 10), (8, 512, 3, 3), (2, 512, 2, 2),
 ]  # fmt: skip
+# A detector's head at three levels and on its regions, and a diffusion U-Net at three depths.
+GROUP_SHAPES: list[Shape] = [
+    (2, 256, 200, 336), (2, 256, 50, 84), (2, 256, 13, 21), (512, 256, 7, 7),
+    (32, 320, 64, 64), (32, 640, 32, 32), (32, 1280, 8, 8),
+]  # fmt: skip
+GROUPS = 32
 LAYOUTS = ('channels-first', 'channels-last')
 
 
@@ -156,6 +162,21 @@ def instance_case(variant: tuple, settings: Settings) -> list[Row]:
 def instance(settings: Settings) -> Iterator[Case]:
     for variant in variants(INSTANCE_SHAPES, settings):
         yield partial(instance_case, variant, settings)
+
+
+def group_case(variant: tuple, settings: Settings) -> list[Row]:
+    channels = variant[0][1]
+    groups = min(GROUPS, channels // 2)
+    models: dict[str, nn.Module] = {
+        'ours': mmsyncnorm.FusedGroupNorm(groups, channels, activation='silu'),
+        'torch': nn.Sequential(nn.GroupNorm(groups, channels), nn.SiLU()),
+    }
+    return [compare('group norm + SiLU', models, variant, settings)]
+
+
+def group(settings: Settings) -> Iterator[Case]:
+    for variant in variants(GROUP_SHAPES, settings):
+        yield partial(group_case, variant, settings)
 
 
 def inplace_case(variant: tuple, settings: Settings) -> list[Row]:

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from benchmarks.measure import allocated
 from benchmarks.models import STACK_NORMS, stack
 from mmcv.cnn import ConvModule, build_norm_layer
 from torch import nn
@@ -31,6 +30,7 @@ from truth import (
 from mmsyncnorm import InPlaceABN, InPlaceABNSync, functional
 from mmsyncnorm.compat import lazy_clone
 from mmsyncnorm.core import inversion
+from mmsyncnorm.preview.memory import allocated
 
 
 def saves_output(layer, x):

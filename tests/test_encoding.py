@@ -8,7 +8,6 @@ from functools import partial
 import backends
 import pytest
 import torch
-from benchmarks.measure import allocated
 from replicas import data_parallel, in_threads, replicate
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -26,6 +25,7 @@ from truth import (
 )
 
 from mmsyncnorm import EncodingSyncBatchNorm, functional
+from mmsyncnorm.preview.memory import allocated
 
 
 def batch(samples):

@@ -6,7 +6,6 @@ import gc
 import backends
 import pytest
 import torch
-from benchmarks.measure import allocated
 from benchmarks.resnet import Block, resnet
 from mmcv.cnn import Swish
 from models import assert_same_training, fused_copy
@@ -16,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmsyncnorm import FusedBatchNorm2d
 from mmsyncnorm.core import recompute
 from mmsyncnorm.fusion.norm_fusion import VERIFIED_STEPS
+from mmsyncnorm.preview.memory import allocated
 
 X = torch.randn(4, 8, 32, 32, generator=torch.Generator().manual_seed(0))
 

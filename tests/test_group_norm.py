@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from benchmarks.measure import allocated
 from mmcv.cnn import ConvModule, build_norm_layer
 from models import assert_same_training, fused_calls
 from torch import nn
 from truth import KERNEL_TYPES, channels_last, check_step, randomised
 
 from mmsyncnorm import FusedGroupNorm, fuse
+from mmsyncnorm.preview.memory import allocated
 
 
 @pytest.mark.parametrize('dtype', KERNEL_TYPES)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from benchmarks.measure import allocated
 from mmcv.cnn import build_norm_layer
 from torch import nn
 from truth import (
@@ -18,6 +17,7 @@ from truth import (
 
 import mmsyncnorm
 from mmsyncnorm import functional
+from mmsyncnorm.preview.memory import allocated
 
 
 def layer_for(x, **options):

@@ -12,7 +12,8 @@ FILES = {path: ast.parse(path.read_text()) for path in PACKAGE.rglob('*.py')}
 ORDER = [
     *('version', 'dependencies', 'log', 'activations', 'compat', 'settings', 'host_copy'),
     *('ops', 'exchange', 'core', 'whitening', 'layers', 'functional', 'fusion', 'format1'),
-    *('conversion', 'openmmlab', 'launch', 'demo', 'device_check', '__main__', '__init__'),
+    *('conversion', 'openmmlab', 'launch', 'preview', 'demo', 'device_check'),
+    *('__main__', '__init__'),
 ]
 
 

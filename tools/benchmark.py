@@ -13,7 +13,18 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from benchmarks import chart, host_time, layers, models, report, scaling, sync, traffic, whitening
+from benchmarks import (
+    chart,
+    host_time,
+    layers,
+    models,
+    report,
+    scaling,
+    stock_models,
+    sync,
+    traffic,
+    whitening,
+)
 from benchmarks.measure import Row, Settings
 from tqdm import tqdm
 
@@ -34,14 +45,18 @@ SUITES = {
     'step': host_time.steps,
     'sync': sync.sync,
     'exchange': sync.alone,
+    'stock': stock_models.stock_models,
 }
+BY_NAME_ONLY = {'stock'}  # It needs mmseg and mmdet.
 # Only at the last thread count: it plays no part in them, or they take minutes.
 RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'step', 'sync', 'exchange'}
+RUN_ONCE |= BY_NAME_ONLY
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('--suites', nargs='+', choices=SUITES, default=list(SUITES))
+    by_default = [name for name in SUITES if name not in BY_NAME_ONLY]
+    parser.add_argument('--suites', nargs='+', choices=SUITES, default=by_default)
     parser.add_argument(
         '--device', choices=['cpu', 'cuda'], default='cuda' if torch.cuda.is_available() else 'cpu'
     )

@@ -41,6 +41,7 @@ class Row:
     bytes: dict[str, int] = field(default_factory=dict)
     messages: dict[str, int] = field(default_factory=dict)
     threads: int = field(default_factory=torch.get_num_threads)
+    cells: dict[str, str] = field(default_factory=dict)  # By heading, for a table of its own kind.
 
 
 Case = Callable[[], list[Row]]
@@ -116,22 +117,3 @@ def timed(row: Row, steps: dict[str, Step], settings: Settings) -> Row:
     if settings.on_gpu:
         row.device_us = device_us(steps, settings)
     return row
-
-
-def allocated(step: Step, device: torch.device) -> tuple[int, int]:
-    """Return the allocator's growth in bytes: while the step's result lives, and at its peak."""
-    if device.type == 'cuda':
-        torch.cuda.reset_peak_memory_stats()
-        start = torch.cuda.memory_allocated()
-        result = step()
-        return torch.cuda.memory_allocated() - start, torch.cuda.max_memory_allocated() - start
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
-        result = step()
-    del result
-    assert profiler is not None and profiler.kineto_results is not None
-    events: list[Any] = [e for e in profiler.kineto_results.events() if e.name() == '[memory]']
-    held = peak = 0
-    for event in events:
-        held += event.nbytes()
-        peak = max(peak, held)
-    return held, peak

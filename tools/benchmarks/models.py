@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import mmsyncnorm
+from mmsyncnorm.preview.memory import allocated
 
 from .layers import LAYOUTS, Shape, TorchSyncBatchNorm, draw, row_for, variants
-from .measure import Case, Row, Settings, Step, allocated, check_agreement, training_step, wall_us
+from .measure import Case, Row, Settings, Step, check_agreement, training_step, wall_us
 from .resnet import resnet
 
 Norm = Callable[[int], nn.Module]

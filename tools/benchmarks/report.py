@@ -119,6 +119,10 @@ def details(rows: list[Row]) -> str:
         if own[0].messages:
             sections.append(f'## {table}\n\n{estimate(own[0].messages)}')
             continue
+        if own[0].cells:
+            cells = [(row.case, row.variant, *row.cells.values()) for row in own]
+            sections.append(f'## {table}\n\n{markdown(["case", "variant", *own[0].cells], cells)}')
+            continue
         columns = dict.fromkeys(
             (m, name) for m in MEASURES for row in own for name in getattr(row, m)
         )

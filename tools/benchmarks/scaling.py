@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 import mmsyncnorm
+from mmsyncnorm.preview.memory import allocated
 
-from .measure import Case, Row, Settings, allocated, training_step, wall_us
+from .measure import Case, Row, Settings, training_step, wall_us
 
 FAMILIES: dict[str, Callable[[int], nn.Module]] = {
     'naiveSyncBN2d': partial(mmsyncnorm.NaiveSyncBatchNorm2d, activation='relu'),

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmsyncnorm import SyncNDConv2d
+from mmsyncnorm.preview.memory import allocated
 
-from .measure import Case, Row, Settings, allocated, check_agreement, training_step, wall_us
+from .measure import Case, Row, Settings, check_agreement, training_step, wall_us
 from .resnet import resnet
 
 # Channels in and out, kernel size, stride, and the input's side.

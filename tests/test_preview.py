@@ -139,6 +139,26 @@ def test_rounding_and_kinks_are_no_disagreement(depth, side):
     assert run_trial(Previewed(depth=depth), FuseNormHook(), (3, 3, side, side), CPU).agrees
 
 
+def test_norms_of_two_values_are_no_disagreement_in_half_precision():
+    for width in range(20, 28):
+        pooled = [ConvModule(width, width, 1, norm_cfg={'type': 'BN'}) for _ in range(2)]
+        model = nn.Sequential(nn.Conv2d(3, width, 3), nn.AdaptiveAvgPool2d(1), *pooled)
+        trial = run_trial(model, FuseNormHook(), (2, 3, 8, 8), CPU, torch.bfloat16)
+        assert trial.agrees is not False
+
+
+def test_a_fault_of_half_precision_alone_disagrees(preview):
+    real = NativePasses.gradients
+
+    def overflowing(*arguments):
+        dx, *others = real(*arguments)
+        return dx * (torch.inf if dx.dtype == torch.bfloat16 else 1), *others
+
+    with mock.patch.object(NativePasses, 'gradients', overflowing):
+        output = preview('--amp', status=1)
+    assert re.findall(r'(\w+ \w+) +differ.*beyond', output) == ['bfloat16 gradients']
+
+
 def test_a_chaotic_model_is_undecided():
     class Chaos(nn.Module):
         def forward(self, x):

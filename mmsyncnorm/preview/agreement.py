@@ -108,5 +108,10 @@ def compare(
         is_beyond = limits.isfinite() & ~(errors <= limits)
         beyond = [n for n, *both in zip(names, is_compared, is_beyond) if all(both)]
         error, limit = (float(t[is_compared].norm() / sizes.norm()) for t in (errors, limits))
+        # In half precision, or where all is noise, single tensors stray by chance.
+        if math.isfinite(error) and (
+            limit >= LOOSEST_LIMIT or (dtype != torch.float32 and error <= limit)
+        ):
+            beyond = []
         agreements.append(Agreement(kind, dtype, error, limit, beyond))
     return agreements

@@ -65,7 +65,11 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
 SHAPE = 2, 3, 256, 256
 OTHER_SHAPES = {
     'LR-ASPP-MobileNetV3': (2, 3, 512, 512),  # Its head pools 49 by 49 features.
-    'PSPNet-ResNeSt-101': (8, 3, 128, 128),  # 33 of its norms see one value of each image.
+    'PSPNet-ResNeSt-101': (8, 3, 64, 64),  # 33 of its norms see one value of each image.
+    # At a stride of 8 or less, these take minutes on a CPU.
+    **dict.fromkeys(
+        ('PSPNet-R50', 'PSPNet-R50, `with_cp=True`', 'DeepLabV3+-R50', 'U-Net'), (2, 3, 128, 128)
+    ),
 }
 
 

@@ -77,7 +77,6 @@ struct Torch {
     if (tensor == Py_None) return {};
     return {address_of(tensor, kWrites, channels > 0), 1, Dtype(dtype_of(tensor))};
   }
-
 };
 
 }  // namespace mmsyncnorm::python

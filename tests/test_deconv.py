@@ -5,14 +5,13 @@ import json
 import pickle
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import backends
 import pytest
 import torch
-import torch.distributed as dist
 from benchmarks.whitening import UnfoldAndAutograd
 from mmcv.cnn import ConvModule, build_conv_layer, build_norm_layer
+from ranks import spy_on_all_reduce
 from replicas import data_parallel
 from torch import nn
 from truth import (
@@ -162,14 +161,15 @@ def test_ranks_and_replicas_equal_one_big_batch(ranks, name, sizes, device):
 def count_sums(rank):
     layer, x = SyncNDConv2d(8, 2, 3), torch.randn(2, 8, 9, 9)
     for _ in range(10):  # A large message is announced in its first steps.
-        with mock.patch.object(dist, 'all_reduce', wraps=dist.all_reduce) as spy:
+        with spy_on_all_reduce() as spy:
             layer.train()(x).sum().backward()
             layer.eval()(x).sum().backward()
-    return [call.args[0].numel() for call in spy.call_args_list]
+    return [call.args[1][0].numel() for call in spy.call_args_list]
 
 
 def test_one_sum_each_way(ranks):
-    assert ranks(2, MMSYNCNORM_SHARED_MEMORY='0').run(count_sums) == [[1 + 72 + 72**2] * 2] * 2
+    length = 72 + 72**2 + 1 + 2  # The sums, their count and the order check's tags.
+    assert ranks(2, MMSYNCNORM_SHARED_MEMORY='0').run(count_sums) == [[length] * 2] * 2
 
 
 @pytest.mark.parametrize('sizes', [(0, 0), (1, 0)])

@@ -93,6 +93,21 @@ def test_the_convolution(method, n_iter, dtype):
         assert_matches(step(layer, x, dy), expected, TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize('padding', [0, (1, 2)])
+@pytest.mark.parametrize('dtype', [torch.bfloat16, torch.float32])
+def test_a_large_mean_does_not_magnify_the_convolutions_rounding(padding, dtype):
+    layer, definition = (
+        kind(CHANNELS, 4, 3, padding=padding, sampling_stride=1)
+        for kind in (SyncNDConv2d, UnfoldAndAutograd)
+    )
+    definition.load_state_dict(layer.state_dict())
+    x = (torch.randn(2, CHANNELS, 12, 12) + 30).to(dtype)
+    dy = torch.randn_like(copy.deepcopy(layer)(x)).bfloat16()
+    expected = step(definition.double(), x.double(), dy.double())
+    layer.forward = torch.autocast('cpu', torch.bfloat16)(layer.forward)
+    assert_matches(step(layer, x, dy), expected, 1e-2)
+
+
 def test_autocast_does_not_round_the_product_of_many_steps():
     layer, x, dy, expected = convolution_case(20, torch.float32)
     with torch.autocast('cpu', torch.bfloat16):

@@ -164,6 +164,20 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         folded = folded.view(rows.shape).transpose(2, 3).reshape(weight.shape)
         return folded, -offset if bias is None else bias - offset
 
+    def _centred(
+        self, x: Tensor, weight: Tensor, bias: Tensor, padding: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
+        """Return the padded input less its channels' means, and the bias that makes up for them.
+
+        Otherwise the mean would magnify the weight's rounding, in a half type or in TF32.
+        """
+        # Any shift gives the same function, so it needs no gradient and no other rank.
+        shift = x.detach().mean((0, 2, 3), dtype=weight.dtype).nan_to_num(0, 0, 0).to(x.dtype)
+        taps = weight.sum((2, 3)).view(self.groups, -1, weight.size(1))
+        bias = bias + (taps * shift.view(self.groups, 1, -1)).sum(2).flatten()
+        padded = F.pad(x, (padding[1], padding[1], padding[0], padding[0])) if any(padding) else x
+        return padded - shift.view(-1, 1, 1), bias
+
     @entry_point
     def forward(self, input: Tensor) -> Tensor:
         # Were it inherited, the compiler of torch 2.4 and before would take it for a plain one.
@@ -179,8 +193,9 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
             wide = self._widened(input)
             x = scale_samples(wide, self.norm_type, self.eps)
             weight, bias = self._fold(weight, bias, *self._statistics(x, sampling))
+            x, bias = self._centred(x, weight, bias, sampling.padding)
             arguments: list = [tensor.to(wide.dtype) for tensor in (x, weight, bias)]
-            arguments += self.stride, self.padding, self.dilation, self.groups
+            arguments += self.stride, 0, self.dilation, self.groups
             if self.n_iter > MOST_STEPS_IN_FLOAT32:
                 return F.conv2d(*arguments).to(input.dtype)
         return F.conv2d(*arguments)

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from truth import error, randomised
 
 from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, convert, fuse, revert
+from mmsyncnorm.fusion import outcomes
 
 
 class Custom(nn.Module):
@@ -218,10 +219,19 @@ def test_the_log_says_what_was_fused_and_why_the_rest_was_not():
         'left 1.bn: its output is also used by mul',
         'left 1.other_bn: it has not run',
         'left 2.bn: the add after it broadcasts',
-        'left 3.bn: no activation follows (next: mish)',
+        'left 3.bn: no activation that fuses follows (next: mish)',
         'left 4: BatchNorm2d is not converted',
     ):
         assert line in log.call_args.args[0]
+
+
+def test_the_reason_names_a_formula_that_ends_otherwise_and_an_attribute():
+    norm = fuse(convert(nn.BatchNorm2d(4)))
+    x = torch.randn(2, 4, 3, 3)
+    assert (1 - norm(x).sigmoid()).shape == x.shape
+    assert outcomes(norm)[''].obstacle.endswith('(next: sigmoid, rsub)')
+    assert fuse(norm)(x).requires_grad
+    assert outcomes(norm)[''].obstacle.endswith('(next: a read of requires_grad)')
 
 
 def test_the_log_names_activations_before_an_add():

@@ -350,7 +350,7 @@ def test_a_norm_is_fused_again_once_the_surprise_is_over(monkeypatch):
     model(x)
     with model[1].register_forward_pre_hook(lambda _, inputs: inputs[0].sum() is None or None):
         model(x), model(x)
-    assert outcomes(model)['0'].obstacle == 'no activation follows (next: sum)'
+    assert outcomes(model)['0'].obstacle == 'no activation that fuses follows (next: sum)'
     for _ in range(3):
         model(x)
     assert outcomes(model)['0'].fused == 'relu'

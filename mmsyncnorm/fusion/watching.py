@@ -71,6 +71,11 @@ def _is_like(other: Tensor, x: Tensor, move: Move) -> bool:
     return kinds[0] == kinds[1] and (keeps_layout or other.stride() == x.stride())
 
 
+def _name_of(function: Any) -> str:
+    name = getattr(function, '__name__', 'an operation')
+    return f'a read of {_name_of(function.__self__)}' if name == '__get__' else name.strip('_')
+
+
 class Watch:
     """One call of a norm, until its activation or any other use."""
 
@@ -101,15 +106,18 @@ class Watch:
     def obstacle_to(self, move: Move | None, function: Callable) -> str | None:
         if self.plan.options.activation != NONE:
             return ACTIVATED_BEFORE_AN_ADD if move and move.step == ADD else OWN_ACTIVATION
-        name = getattr(function, '__name__', 'an operation').strip('_')
-        if not self.is_open or (move is None and self.steps[-1:] not in ((), (ADD,))):
-            return f'its output is also used by {name}'
+        if not self.is_open:
+            return f'its output is also used by {_name_of(function)}'
         if move is None:
-            return f'no activation follows (next: {"add, " * len(self.steps)}{name})'
+            names = [step if isinstance(step, str) else 'relu6' for step in self.steps]
+            following = ', '.join([*names, _name_of(function)])
+            return f'no activation that fuses follows (next: {following})'
         if not modes_are_as_at(self.had_gradients):
             return 'a checkpoint or a switch of gradients lies between it and its activation'
         if move.step == ADD and not may_add(self.plan, self.operands[0][0], move):
-            return 'the add after it broadcasts, converts or overwrites another tensor'
+            if move.overwritten is move.other:
+                return 'it is added into another tensor'
+            return 'the add after it broadcasts, or changes the type or layout'
         if ADD in (move.step, *self.steps):
             if self.is_overtaken:
                 return 'another synchronised layer runs before its activation'

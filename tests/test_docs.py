@@ -15,6 +15,8 @@ PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
     'page', ['README.md', 'docs/layers.md', 'docs/whitening.md', 'docs/fuse.md', 'docs/convert.md']
 )
 def test_snippets_run(page):
+    if page == 'README.md':
+        pytest.importorskip('torchvision')
     blocks, scope = snippets(page, 'python'), {}
     assert blocks
     for block in blocks:
@@ -22,13 +24,21 @@ def test_snippets_run(page):
     assert 'norm_cfg' not in scope or scope['norm_cfg']['type'] in LAYERS
 
 
+def anchors_of(page):
+    headings = re.findall(r'^#+ (.*)', page.read_text(), re.MULTILINE)
+    return {re.sub(r'[^\w -]', '', heading.lower()).replace(' ', '-') for heading in headings}
+
+
 def test_links_lead_somewhere():
     links = [
-        (page, link)
+        (page.parent / (file or page.name), anchor)
         for page in PAGES
-        for link in re.findall(r'\]\(([^)#:]+)[)#]', page.read_text())
+        for file, anchor in re.findall(r'\]\(([^)#:]*)#?([^):]*)\)', page.read_text())
     ]
-    assert links and not [link for page, link in links if not (page.parent / link).exists()]
+    assert links and not [file for file, _ in links if not file.exists()]
+    assert not [
+        (file.name, anchor) for file, anchor in links if anchor and anchor not in anchors_of(file)
+    ]
 
 
 def test_every_public_name_is_documented():

@@ -1,5 +1,5 @@
-# Sourced by run_openmmlab_tests.sh: upstream mmseg, mmdet, mmdet3d and timm on the oldest torch that
-# we support. They need a compiled mmcv, which micromamba takes from conda-forge.
+# Sourced by run_openmmlab_tests.sh: upstream mmseg, mmdet, mmdet3d, timm and MONAI on the oldest torch
+# that we support. They need a compiled mmcv, which micromamba takes from conda-forge.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONDONTWRITEBYTECODE
 prefix=$PWD/.envs/openmmlab
@@ -16,6 +16,6 @@ fi
 if [[ ! -f $prefix/has-timm ]]; then
   micromamba install --yes --quiet --no-pyc --prefix "$prefix" --channel conda-forge \
     --freeze-installed 'torchvision=0.16*=cpu*'
-  "${pip[@]}" --no-deps timm==1.0.32  # Its other requirements only fetch weights.
+  "${pip[@]}" --no-deps timm==1.0.32 monai==1.4.0  # timm's other requirements only fetch weights.
   touch "$prefix/has-timm"
 fi

@@ -30,7 +30,7 @@ def run(x: Tensor, state: State, options: Options) -> Tensor:
     if momentum == CUMULATIVE:
         momentum = 0.0 if batches is None or x.is_meta else 1 / float(batches)
     if options.pooled_channels > 1:
-        y = F.group_norm(x, x.size(1) // options.pooled_channels, weight, bias, options.eps)
+        y = F.group_norm(x, int(x.size(1)) // options.pooled_channels, weight, bias, options.eps)
     else:
         function = F.instance_norm if options.per_sample else F.batch_norm
         own = options.batch_statistics

@@ -25,7 +25,7 @@ class Backend(NamedTuple):
 
 REFERENCE = Backend('reference', bind_reference)
 CUDA_DRIVER = 'libcuda.so.1'
-LEAST_FOR_VECTORS, LEAST_FOR_WIDEST = 2**12, 2**17  # Elements of a CPU tensor.
+LEAST_FOR_VECTORS, LEAST_FOR_WIDEST = 2**12, 2**15  # Elements of a CPU tensor.
 
 
 def cpu_backends() -> list[Backend]:

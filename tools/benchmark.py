@@ -47,6 +47,8 @@ SUITES = {
     'exchange': sync.alone,
     'stock': stock_models.stock_models,
 }
+# They stand for a GPU's host, where torch's layers wake no CPU threads.
+ON_ONE_THREAD = {'step', 'exchange'}
 BY_NAME_ONLY = {'stock'}  # It needs mmseg and mmdet.
 # Only at the last thread count: it plays no part in them, or they take minutes.
 RUN_ONCE = {'stack', 'whitening', 'resnet', 'scaling', 'traffic', 'step', 'sync', 'exchange'}
@@ -102,7 +104,8 @@ def measure(arguments: argparse.Namespace) -> list[Row]:
         torch.set_num_threads(threads)
         is_last = threads == arguments.threads[-1]
         for suite in (name for name in arguments.suites if is_last or name not in RUN_ONCE):
-            cases += [(threads, suite, case) for case in SUITES[suite](settings)]
+            count = 1 if suite in ON_ONE_THREAD else threads
+            cases += [(count, suite, case) for case in SUITES[suite](settings)]
     rows = []
     with ExitStack() as stack, tqdm(cases, unit='case') as progress:
         os.environ.setdefault('NCCL_SOCKET_IFNAME', 'lo')

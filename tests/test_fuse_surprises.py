@@ -410,3 +410,13 @@ def test_ranks_exchange_in_the_unfused_order_whatever_one_of_them_does(ranks, be
     for oddity in ('is not fused', 'drops an output', 'uses an output twice', *hooks):
         (first, fused), (second, _) = ranks(2).run(train_with_an_odd_rank, model, xs, oddity, start)
         assert max(first, second) < 1e-4 and fused == 'add + relu', oddity
+
+
+def test_validation_knows_of_a_use_that_only_the_graph_showed():
+    model, x = AlsoUsedByAScriptedFunction(), torch.randn(3, 4, 5, 5)
+    found = []
+    for each in (model, fuse(copy.deepcopy(model))):
+        each(x).sum().backward()
+        with torch.no_grad():
+            found.append(torch.stack([each.eval()(x) for _ in range(3)]))
+    assert error(found[1], found[0]) < 1e-5

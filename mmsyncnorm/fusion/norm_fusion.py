@@ -44,7 +44,8 @@ class NormFusion:
     def __init__(self, recomputes: bool) -> None:
         self.recomputes = recomputes
         # A model may take another way in eval, or without gradients as in a checkpoint.
-        self.usages = [Usage() for _ in range(4)]
+        self.usages: list[Usage] = []
+        self.usages += [Usage(self.usages) for _ in range(4)]
         self.obstacle: str | None = None
         self.is_written = False
         self.unverified_steps, self.last_tick = VERIFIED_STEPS + 1, -1

@@ -15,10 +15,11 @@ class Usage:
     obstacle: Why the norm is not fused.
     is_learning: Holds for one whole step, since a shared norm may have several uses.
     stays_watched: Whether later outputs are watched too, though nothing more is learnt.
+    in_all_modes: The norm's usages with and without gradients, in training and in eval.
     """
 
-    def __init__(self) -> None:
-        self.was_fused = False
+    def __init__(self, in_all_modes: list['Usage']) -> None:
+        self.in_all_modes, self.was_fused = in_all_modes, False
         self._start()
 
     def _start(self) -> None:
@@ -44,6 +45,12 @@ class Usage:
 
     def reject(self, obstacle: str) -> None:
         self.pattern, self.obstacle = None, self.obstacle or obstacle
+
+    def report_use_in_the_graph(self) -> None:
+        """If Python has not seen that use, calls that make no graph could not find it."""
+        if self.obstacle is None:
+            for usage in self.in_all_modes:
+                usage.reject('its output is also used outside Python')
 
     def learn_again(self) -> None:
         self.was_fused = True

@@ -1,7 +1,6 @@
 """A norm's first outputs are real tensors that note what the model does with them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -92,8 +91,7 @@ class Watch:
 
     def _listen_to(self, tensor: Any) -> None:
         if self.is_open and tensor.grad_fn is not None:
-            report = partial(self.usage.reject, 'its output is also used outside Python')
-            tensor.grad_fn.metadata[recompute.ON_ANOTHER_USE] = report
+            tensor.grad_fn.metadata[recompute.ON_ANOTHER_USE] = self.usage.report_use_in_the_graph
 
     def stop_waiting(self) -> None:
         self.is_overtaken = True

@@ -20,7 +20,7 @@ from ..compat import (
 )
 from ..core import ordering, recompute
 from ..core.plan import Plan
-from .steps import ADD, Move, is_harmless, next_move, tensors_in
+from .steps import ADD, Move, Step, is_harmless, next_move, tensors_in
 from .usage import Usage
 
 OWN_ACTIVATION = 'it has an activation of its own'
@@ -79,7 +79,8 @@ class Watch:
     """One call of a norm, until its activation or any other use."""
 
     def __init__(self, usage: Usage, plan: Plan, x: Tensor, y: Tensor, exchanges: bool) -> None:
-        self.usage, self.plan, self.steps = usage, plan, ()
+        self.usage, self.plan = usage, plan
+        self.steps: tuple[Step, ...] = ()
         self.is_learning = self.is_open = usage.is_learning
         self.had_gradients, self.is_overtaken = torch.is_grad_enabled(), False
         # What a map that waits would read later.
@@ -142,7 +143,7 @@ class Watch:
         if move.completes is None:
             if move.step == ADD and move.overwritten is not move.other:
                 self.operands.append((move.other, version_of(move.other)))
-            self.steps += (move.step,)  # type: ignore[assignment]
+            self.steps += (move.step,)
             self._listen_to(result)
             return mark(result, Watched, (self, len(self.steps)))
         if result.dtype != self.plan.passes.dtype:

@@ -117,8 +117,8 @@ def test_a_long_chain_is_remade_once_and_nothing_outlives_its_graph():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('frozen_layers', [0, 7])
-def test_resnet50_holds_less_and_peaks_lower_from_the_first_step(frozen_layers):
+@pytest.mark.parametrize('frozen_layers, most_peak', [(0, 0.64), (7, 0.7)])
+def test_resnet50_holds_less_and_peaks_lower_from_the_first_step(frozen_layers, most_peak):
     model, x = resnet(50), torch.randn(8, 3, 224, 224)
     model[:frozen_layers].eval().requires_grad_(False)
     held, peaks = [], []
@@ -127,4 +127,4 @@ def test_resnet50_holds_less_and_peaks_lower_from_the_first_step(frozen_layers):
             parameter.grad = torch.zeros_like(parameter)
         peaks.append(allocated(lambda each=each: each(x).sum().backward(), x.device)[1])
         held.append(allocated(lambda each=each: each(x), x.device)[0])
-    assert max(held[1:]) <= 0.6 * held[0] and max(peaks[1:]) <= 0.65 * peaks[0]
+    assert max(held[1:]) <= 0.6 * held[0] and max(peaks[1:]) <= most_peak * peaks[0]

@@ -25,8 +25,8 @@ from ..host_copy import host_reads_allowed
 from .function import FROM_INPUT, Normalization, Record
 
 # A block's output is made from the previous block's. A chain is remade once and held until its
-# backward, so the peak is least near the square root of a long stage's blocks.
-LONGEST_CHAIN = 5
+# backward, so its length bounds that memory.
+LONGEST_CHAIN = 8
 # Keys of a node's metadata. A walk calls the first for each consumer that lacks the second. It so
 # finds uses that Python never saw, such as those of a scripted function.
 ON_ANOTHER_USE, IS_FOLLOWED = 'mmsyncnorm: on another use', 'mmsyncnorm: is followed'

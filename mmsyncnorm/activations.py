@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 # Takes a value, the gradient of the activation's output, and the parameter.
 Gate = Callable[[Tensor, Tensor, float], Tensor]
@@ -18,6 +18,7 @@ class Activation(NamedTuple):
 
     Attributes:
         function: Takes the input and the parameter.
+        module: Takes the parameter, and gives torch's module for ``revert``.
         gate_by_input: Multiplies a gradient by the derivative, in differentiable operations.
         gate_by_output: The same from the output, where that is exact even after rounding.
         spellings: The torch functions that compute it. torch's modules call these. A partial
@@ -27,6 +28,7 @@ class Activation(NamedTuple):
 
     name: str
     function: Callable[[Tensor, float], Tensor]
+    module: Callable[[float], nn.Module]
     gate_by_input: Gate
     gate_by_output: Gate | None = None
     spellings: tuple[Callable, ...] = ()
@@ -79,10 +81,11 @@ def _hardswish_gate(z: Tensor, dy: Tensor, _: float) -> Tensor:
 
 
 ACTIVATIONS = (
-    Activation('none', lambda z, _: z, _pass_on, _pass_on),
+    Activation('none', lambda z, _: z, nn.Identity, _pass_on, _pass_on),
     Activation(
         'relu',
         lambda z, _: F.relu(z),
+        lambda _: nn.ReLU(),
         _relu_gate,
         _relu_gate,
         spellings=(F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_),
@@ -90,6 +93,7 @@ ACTIVATIONS = (
     Activation(
         'leaky_relu',
         F.leaky_relu,
+        nn.LeakyReLU,
         _leaky_relu_gate,
         _leaky_relu_gate,
         spellings=(F.leaky_relu, F.leaky_relu_),
@@ -97,18 +101,28 @@ ACTIVATIONS = (
         default_param=0.01,
     ),
     Activation(
-        'elu', F.elu, _elu_gate, spellings=(F.elu, F.elu_), parameter='alpha', default_param=1.0
+        'elu',
+        F.elu,
+        nn.ELU,
+        _elu_gate,
+        spellings=(F.elu, F.elu_),
+        parameter='alpha',
+        default_param=1.0,
     ),
-    Activation('silu', lambda z, _: F.silu(z), _silu_gate, spellings=(F.silu,)),
+    Activation(
+        'silu', lambda z, _: F.silu(z), lambda _: nn.SiLU(), _silu_gate, spellings=(F.silu,)
+    ),
     Activation(
         'gelu',
         lambda z, _: F.gelu(z),
+        lambda _: nn.GELU(),
         _gelu_gate,
         spellings=(F.gelu, partial(F.gelu, approximate='none')),
     ),
     Activation(
         'gelu_tanh',
         lambda z, _: F.gelu(z, approximate='tanh'),
+        lambda _: nn.GELU('tanh'),
         _gelu_tanh_gate,
         spellings=(partial(F.gelu, approximate='tanh'),),
     ),
@@ -116,10 +130,17 @@ ACTIVATIONS = (
     Activation(
         'relu6',
         lambda z, _: F.relu6(z),
+        lambda _: nn.ReLU6(),
         _relu6_gate,
         spellings=(F.relu6, partial(F.hardtanh, min_val=0, max_val=6)),
     ),
-    Activation('hardswish', lambda z, _: F.hardswish(z), _hardswish_gate, spellings=(F.hardswish,)),
+    Activation(
+        'hardswish',
+        lambda z, _: F.hardswish(z),
+        lambda _: nn.Hardswish(),
+        _hardswish_gate,
+        spellings=(F.hardswish,),
+    ),
 )
 NUMBERS = {activation.name: number for number, activation in enumerate(ACTIVATIONS)}
 NONE, LEAKY_RELU = NUMBERS['none'], NUMBERS['leaky_relu']

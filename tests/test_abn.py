@@ -30,7 +30,7 @@ from truth import (
 from mmsyncnorm import InPlaceABN, InPlaceABNSync, functional
 from mmsyncnorm.compat import lazy_clone
 from mmsyncnorm.core import inversion
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 
 def saves_output(layer, x):

@@ -25,7 +25,7 @@ from truth import (
 )
 
 from mmsyncnorm import EncodingSyncBatchNorm, functional
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 
 def batch(samples):

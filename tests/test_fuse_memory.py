@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmsyncnorm import FusedBatchNorm2d
 from mmsyncnorm.core import recompute
 from mmsyncnorm.fusion.norm_fusion import VERIFIED_STEPS
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 X = torch.randn(4, 8, 32, 32, generator=torch.Generator().manual_seed(0))
 

@@ -8,7 +8,7 @@ from torch import nn
 from truth import KERNEL_TYPES, channels_last, check_step, randomised
 
 from mmsyncnorm import FusedGroupNorm, fuse
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 
 @pytest.mark.parametrize('dtype', KERNEL_TYPES)

@@ -17,7 +17,7 @@ from truth import (
 
 import mmsyncnorm
 from mmsyncnorm import functional
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 
 def layer_for(x, **options):

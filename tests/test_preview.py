@@ -17,7 +17,7 @@ from mmsyncnorm import FuseNormHook
 from mmsyncnorm.__main__ import main
 from mmsyncnorm.core.recompute import FromNorm
 from mmsyncnorm.ops.native import NativePasses
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 from mmsyncnorm.preview.trial import run_trial
 
 CPU = torch.device('cpu')

@@ -10,27 +10,17 @@ from mmengine.logging import print_log
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from ..activations import activation_name
+from ..activations import ACTIVATIONS, number_of
 from ..fusion import unfuse
 from ..layers.base import ActivatedNorm
 from ..layers.deconv import SyncND, SyncNDConv2d
 from . import classes
 
 _TELL_DIMENSIONS = _ConvNd, nn.Linear, nn.Flatten
-_ACTIVATION_MODULES: dict[str, Callable[[float], nn.Module]] = {
-    'relu': lambda _: nn.ReLU(),
-    'leaky_relu': nn.LeakyReLU,
-    'elu': nn.ELU,
-    'silu': lambda _: nn.SiLU(),
-    'gelu': lambda _: nn.GELU(),
-    'gelu_tanh': lambda _: nn.GELU('tanh'),
-    'relu6': lambda _: nn.ReLU6(),
-    'hardswish': lambda _: nn.Hardswish(),
-}
 
 
 def activation_module(layer: ActivatedNorm) -> nn.Module:
-    return _ACTIVATION_MODULES[activation_name(layer.activation)](layer.activation_param)
+    return ACTIVATIONS[number_of(layer.activation)].module(layer.activation_param)
 
 
 def _likely_dimensions(modules: list[nn.Module], position: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..activations import NONE
+from ..activations import ACTIVATIONS, NONE
 from ..compat import (
     is_in_a_custom_function,
     is_transformed,
@@ -108,7 +108,7 @@ class Watch:
         if not self.is_open:
             return f'its output is also used by {_name_of(function)}'
         if move is None:
-            names = [step if isinstance(step, str) else 'relu6' for step in self.steps]
+            names = [s if isinstance(s, str) else ACTIVATIONS[s[0]].name for s in self.steps]
             following = ', '.join([*names, _name_of(function)])
             return f'no activation that fuses follows (next: {following})'
         if not modes_are_as_at(self.had_gradients):

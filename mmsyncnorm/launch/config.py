@@ -37,15 +37,19 @@ def _open_skipping_bom(file: str, mode: str = 'r', encoding: str | None = None) 
     return open(file, mode, encoding='utf-8-sig' if mode == 'r' else encoding)
 
 
+def our_hook_among(hooks: list[dict]) -> dict | None:
+    return next((hook for hook in hooks if 'FuseNormHook' in str(hook.get('type'))), None)
+
+
 def _add_the_hook(config: Config, sync: bool) -> None:
     """A hook that the config has already keeps its settings."""
     hooks = list(config.get('custom_hooks') or ())
-    ours = [hook for hook in hooks if 'FuseNormHook' in str(hook.get('type'))]
-    if not ours:
-        ours = [{'type': 'mmsyncnorm.FuseNormHook'}]
-        hooks += ours
+    ours = our_hook_among(hooks)
+    if ours is None:
+        ours = {'type': 'mmsyncnorm.FuseNormHook'}
+        hooks.append(ours)
     if sync:
-        ours[0]['sync'] = True
+        ours['sync'] = True
     config.custom_hooks = hooks
 
 

@@ -7,7 +7,7 @@ from mmengine import Config
 from mmengine.config import DictAction
 
 from ..launch import UsageError
-from ..launch.config import load_config
+from ..launch.config import load_config, our_hook_among
 from ..openmmlab.hook import FuseNormHook
 from ..ops.backends import backend_for
 from .models import build_model, default_shape, explained
@@ -49,7 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _hook_of(config: Config) -> FuseNormHook:
-    settings = next(hook for hook in config.custom_hooks if 'FuseNormHook' in str(hook['type']))
+    settings = our_hook_among(config.custom_hooks)
+    assert settings is not None  # load_config has added it.
     return FuseNormHook(**{k: v for k, v in settings.items() if k not in ('type', 'priority')})
 
 

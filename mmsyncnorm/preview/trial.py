@@ -3,7 +3,6 @@
 import copy
 import logging
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from ..fusion.norm_fusion import VERIFIED_STEPS, Outcome
 from ..layers.base import ActivatedNorm
 from ..openmmlab.hook import FuseNormHook
 from .agreement import Agreement, compare
-from .memory import allocated
+from .measure import allocated, seconds_per_call
 from .models import OnImages, explained, randomise
 from .steps import Step
 
@@ -75,15 +74,6 @@ def _memory(step: Step, first_steps: int) -> Cost:
     return Cost(first_peak, allocated(step.forward, device)[0], allocated(step, device)[1])
 
 
-def _seconds(step: Step) -> float:
-    wait = torch.cuda.synchronize if step.images.is_cuda else lambda: None
-    wait()
-    start = time.perf_counter()
-    step()
-    wait()
-    return time.perf_counter() - start
-
-
 @only_warnings()
 def run_trial(
     model: nn.Module,
@@ -117,7 +107,7 @@ def run_trial(
         stock_cost = _memory(steps[0], 1)
     our_cost = _memory(steps[1], VERIFIED_STEPS + 1)
     if timed_steps:  # In turns, so that noise reaches both alike.
-        rounds = [[_seconds(step) for step in steps] for _ in range(timed_steps)]
+        rounds = [[seconds_per_call(step, device) for step in steps] for _ in range(timed_steps)]
         stock_cost.seconds, our_cost.seconds = map(statistics.median, zip(*rounds))
     found = outcomes(ours.model)
 

@@ -1,7 +1,6 @@
 """Times contenders side by side, after checking that they agree, and measures their memory."""
 
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+from mmsyncnorm.preview.measure import seconds_per_call
 
 Step = Callable[[], Any]
 # Short steps drown in the bursts of a shared machine, so they get more rounds of the same length.
@@ -71,23 +72,13 @@ def check_agreement(steps: dict[str, Step], dtype: torch.dtype) -> None:
                 raise RuntimeError(f'{first} and {name} disagree: relative error {error:.2g}.')
 
 
-def _seconds(step: Step, calls: int, settings: Settings) -> float:
-    wait = torch.cuda.synchronize if settings.on_gpu else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    wait()
-    return (time.perf_counter() - start) / calls
-
-
 def wall_us(steps: dict[str, Step], settings: Settings, rounds: int = ROUNDS) -> dict[str, float]:
     """Median of rounds in which the contenders take turns, so that noise reaches all alike."""
     rounds = 1 if settings.quick else rounds
     counts = {}
     for name, step in steps.items():
         step()
-        count = [max(1, int(settings.seconds / ROUNDS / _seconds(step, 1, settings)))]
+        count = [max(1, int(settings.seconds / ROUNDS / seconds_per_call(step, settings.device)))]
         if dist.is_initialized():  # Ranks must make the same calls.
             dist.broadcast_object_list(count)
         counts[name] = count[0]
@@ -96,7 +87,7 @@ def wall_us(steps: dict[str, Step], settings: Settings, rounds: int = ROUNDS) ->
         for name, step in steps.items():
             if dist.is_initialized() and dist.get_world_size() > 1:
                 step()  # Ranks drift apart in a local round, and the next sum would pay for it.
-            times[name].append(_seconds(step, counts[name], settings))
+            times[name].append(seconds_per_call(step, settings.device, counts[name]))
     return {name: 1e6 * statistics.median(values) for name, values in times.items()}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import mmsyncnorm
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 from .layers import LAYOUTS, Shape, TorchSyncBatchNorm, draw, row_for, variants
 from .measure import Case, Row, Settings, Step, check_agreement, training_step, wall_us

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import mmsyncnorm
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 from .measure import Case, Row, Settings, training_step, wall_us
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmsyncnorm import SyncNDConv2d
-from mmsyncnorm.preview.memory import allocated
+from mmsyncnorm.preview.measure import allocated
 
 from .measure import Case, Row, Settings, check_agreement, training_step, wall_us
 from .resnet import resnet

@@ -1,10 +1,21 @@
-"""Measures the memory of a step, on a CPU or a GPU."""
+"""Measures the time and the memory of a step, on a CPU or a GPU."""
 
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+
+def seconds_per_call(step: Callable[[], Any], device: torch.device, calls: int = 1) -> float:
+    wait = torch.cuda.synchronize if device.type == 'cuda' else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        step()
+    wait()
+    return (time.perf_counter() - start) / calls
 
 
 def allocated(step: Callable[[], Any], device: torch.device) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter, defaultdict
 from typing import TypeVar
 
 from mmengine.logging import print_log
@@ -52,6 +53,20 @@ def outcomes(model: nn.Module) -> dict[str, Outcome]:
         elif isinstance(layer, (_NormBase, nn.GroupNorm)):
             found[path] = Outcome(None, f'{name} is not converted')
     return found
+
+
+def summary(found: dict[str, Outcome]) -> list[str]:
+    """Count the norms by what they fused, and the rest by reason, with one path as an example."""
+    fused = Counter(what for what, _ in found.values() if what)
+    left = defaultdict(list)
+    for path, (_, why) in found.items():
+        if why:
+            left[why].append(path)
+    by_count = sorted(left.items(), key=lambda item: -len(item[1]))
+    return [
+        *(f'{count:5} fused with {what}' for what, count in fused.most_common()),
+        *(f'{len(paths):5} left, such as {paths[0]}: {why}' for why, paths in by_count),
+    ]
 
 
 def report(model: nn.Module) -> None:

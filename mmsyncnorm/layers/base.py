@@ -20,6 +20,7 @@ from ..exchange.ranks import SyncGroup
 from ..fusion.norm_fusion import NormFusion
 from ..ops import State
 from ..ops.options import maker
+from ..ops.passes import CHANNELS_LAST
 from . import folding, tracing
 
 _parameters_of = itemgetter('weight', 'bias')
@@ -67,6 +68,7 @@ class ActivatedNorm(Layer):
     OWN_ATTRIBUTES = (
         *('activation', 'activation_param', 'stats_mode', 'sync', 'inplace'),
         *('sync_group', 'fusion', '_inversion', 'keep_layout', 'keep_dtype', 'stands_for_sync_bn'),
+        'channels_last',
     )
     SETTINGS = (
         *('__class__', 'num_features', 'training', 'track_running_stats', 'eps', 'momentum'),
@@ -79,6 +81,7 @@ class ActivatedNorm(Layer):
     inversion: Inversion | None = None  # In-place layers have one.
     # Whether the output follows the input where torch's would not. convert() switches these off.
     keep_layout = keep_dtype = True
+    channels_last = False  # Whether the output is channels-last whatever the input is.
     weight: Any
     bias: Any
     running_mean: Any
@@ -143,6 +146,8 @@ class ActivatedNorm(Layer):
         state = self._state(is_compiled)
         if not (self.keep_layout and self.keep_dtype) and isinstance(input, Tensor):
             input, state = self._prepare_like_torch(input, state)
+        if self.channels_last and isinstance(input, Tensor) and input.dim() in CHANNELS_LAST:
+            input = input.contiguous(memory_format=CHANNELS_LAST[input.dim()])
         if is_compiled:
             return core.normalize_in_operators(input, state, self)
         if self.fusion is None or not core.PLAIN_TYPES.issuperset(map(type, state)):

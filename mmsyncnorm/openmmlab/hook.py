@@ -1,16 +1,14 @@
 """The one line that a config needs."""
 
-import warnings
 from typing import Any
 
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
-from mmengine.optim import OptimWrapperDict
 from mmengine.registry import HOOKS
 from torch import nn
 
 from ..conversion import convert, fuse
-from ..conversion.layout import match_parameters, to_channels_last
+from ..conversion.layout import to_channels_last
 from ..exchange.ranks import confirm_order
 from ..replay import release
 
@@ -30,7 +28,7 @@ class FuseNormHook(Hook):
         recompute: Drop the norms' outputs until backward, and make them again there.
         sync: Make every batch norm equal to one big batch over the ranks.
         graphs: Replay the model's static parts as CUDA graphs.
-        channels_last: Put convolutions' weights, and so activations, in channels-last layout.
+        channels_last: Make the norms give channels-last output, which convolutions then follow.
     """
 
     priority = 'VERY_HIGH'
@@ -61,17 +59,7 @@ class FuseNormHook(Hook):
             self._prepared = self.prepare(_model_of(runner))
         release(_model_of(runner))
 
-    before_val = before_test
-
-    def before_train(self, runner: Any) -> None:
-        self.before_test(runner)
-        if self.channels_last:
-            # DDP laid out its buckets before this, and its copy into them allows for that.
-            warnings.filterwarnings('ignore', 'Grad strides do not match bucket view strides')
-        wrapper = runner.optim_wrapper
-        for each in wrapper.values() if isinstance(wrapper, OptimWrapperDict) else [wrapper]:
-            if hasattr(getattr(each, 'optimizer', None), 'state'):
-                match_parameters(each.optimizer)
+    before_train = before_val = before_test
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         confirm_order()

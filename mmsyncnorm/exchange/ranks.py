@@ -4,6 +4,8 @@ import itertools
 import weakref
 import zlib
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -170,15 +172,34 @@ class GroupExchange:
 
 
 _by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupExchange] = weakref.WeakKeyDictionary()
+_exchanges_alone = False
+
+
+@contextmanager
+def exchanging_alone() -> Iterator[None]:
+    """Make a group of one rank do every exchange, so that one process can time them.
+
+    It applies to the layers whose first training call is inside the block, and they keep it.
+    """
+    global _exchanges_alone
+    before, _exchanges_alone = _exchanges_alone, True
+    try:
+        yield
+    finally:
+        _exchanges_alone = before
+
+
+def makes_exchanges(group: groups.Group) -> bool:
+    return is_distributed() and (groups.live(group).size() > 1 or _exchanges_alone)
 
 
 def group_exchange(group: groups.Group) -> GroupExchange | None:
-    if not is_distributed():
+    if not makes_exchanges(group):
         return None
     live = groups.live(group)
-    if live not in _by_group and live.size() > 1:
+    if live not in _by_group:
         _by_group[live] = GroupExchange(live)
-    return _by_group.get(live)
+    return _by_group[live]
 
 
 def count_exchanges() -> tuple[int, int]:

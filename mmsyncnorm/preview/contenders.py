@@ -4,7 +4,7 @@ import copy
 import gc
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..compat.sync_batch_norm import AlwaysSyncBatchNorm
 from ..conversion import revert
 from ..conversion.layout import to_channels_last
-from ..exchange import ranks
+from ..exchange.ranks import exchanging_alone
 from ..launch import UsageError
 from ..openmmlab.hook import FuseNormHook
-from ..replay import release, replayer
+from ..replay import release
 from .steps import Workload
 
 HOOK_DEFAULTS = {
@@ -51,10 +51,6 @@ class Contender:
 def _is_synchronised(layer: nn.Module) -> bool:
     is_ours = getattr(layer, 'sync_group', None) is not None and getattr(layer, 'sync', True)
     return is_ours or isinstance(layer, nn.SyncBatchNorm)
-
-
-def _any_synchronised(layers: Iterable[nn.Module]) -> bool:
-    return any(map(_is_synchronised, layers))
 
 
 def synchronises(model: nn.Module, sync: bool) -> bool:
@@ -157,11 +153,5 @@ def in_a_group_of_one(device: torch.device) -> Iterator[None]:
             stack.callback(dist.destroy_process_group)
         if dist.get_world_size() > 1:
             raise UsageError('The preview runs in one process. Start it without torchrun.')
-        world = dist.group.WORLD
-        assert world is not None
-        stack.enter_context(mock.patch.dict(ranks._by_group, {world: ranks.GroupExchange(world)}))
-        # A graph may hold exchanges only where the ranks agree on each replay.
-        stack.enter_context(
-            mock.patch.object(replayer, 'synchronises_all_ranks', _any_synchronised)
-        )
-        yield
+        with exchanging_alone():
+            yield

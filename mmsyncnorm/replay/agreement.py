@@ -12,6 +12,7 @@ from torch import nn
 
 from ..compat.distributed import timeout_of
 from ..exchange import groups
+from ..exchange.ranks import makes_exchanges
 from ..layers.base import Layer
 
 _host_groups: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # By the default group.
@@ -19,7 +20,7 @@ _host_groups: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # By the 
 
 def synchronises_all_ranks(modules: Iterable[nn.Module]) -> bool:
     """Whether every rank must run a forward of this model when one does."""
-    if not dist.is_initialized() or dist.get_world_size() == 1:
+    if not makes_exchanges(None):
         return False
     return any(
         layer.training

@@ -10,7 +10,7 @@ import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mmsyncnorm
 from mmsyncnorm.compat.sync_batch_norm import AlwaysSyncBatchNorm
-from mmsyncnorm.exchange import groups, ranks
+from mmsyncnorm.exchange import ranks
 from mmsyncnorm.exchange.deferred_check import DeferredAllReduce
 from mmsyncnorm.functional import AllReduce
 
@@ -45,17 +45,10 @@ class AutogradSyncBatchNorm(nn.BatchNorm2d):
         return input * scale[:, None, None] + (self.bias - mean * scale)[:, None, None]
 
 
-@cache
-def exchange_in(peer_memory: bool, group: dist.ProcessGroup | None) -> ranks.GroupExchange:
-    return ranks.GroupExchange(groups.live(group))
-
-
-def with_own_exchange(
-    model: nn.Module, x: Tensor, peer_memory: bool = False, group: dist.ProcessGroup | None = None
-) -> nn.Module:
-    """Give the layers an exchange of their own, which a group of one would not get."""
+def exchanging(model: nn.Module, x: Tensor, peer_memory: bool = False) -> nn.Module:
+    """Make the layers exchange even in a group of one. A group keeps its first transport."""
     with (
-        mock.patch.object(ranks, 'group_exchange', return_value=exchange_in(peer_memory, group)),
+        ranks.exchanging_alone(),
         mock.patch.dict(os.environ, MMSYNCNORM_PEER_MEMORY=str(int(peer_memory))),
     ):
         model(x)
@@ -73,21 +66,21 @@ def chain(length: int, shape: tuple[int, ...], settings: Settings) -> Row:
 
     ours = partial(mmsyncnorm.NaiveSyncBatchNorm2d, channels, activation='relu')
     if settings.on_gpu:
+        in_another_group = partial(ours, process_group=dist.new_group())
         models = {
-            'ours': with_own_exchange(build(ours), x),
+            'ours': exchanging(build(ours), x),
             'SyncBatchNorm': build(partial(AlwaysSyncBatchNorm, channels), nn.ReLU),
-            'ours, peer memory': with_own_exchange(build(ours), x, peer_memory=True),
+            'ours, peer memory': exchanging(build(in_another_group), x, peer_memory=True),
         }
     else:
         peer = partial(AutogradSyncBatchNorm, channels)
         models = {'ours': build(ours), 'autograd sync': build(peer, nn.ReLU)}
     steps = {name: training_step(model, [(x, dy)]) for name, model in models.items()}
     check_agreement(steps, torch.float32)
-    steps['ours, local'] = training_step(build(partial(ours, process_group=local)), [(x, dy)])
+    on_its_own = partial(ours, process_group=local)
+    steps['ours, local'] = training_step(build(on_its_own), [(x, dy)])
     if size > 1:
-        steps['ours, no waiting'] = training_step(
-            with_own_exchange(build(ours), x, group=local), [(x, dy)]
-        )
+        steps['ours, no waiting'] = training_step(exchanging(build(on_its_own), x), [(x, dy)])
     what = f'a chain of {length}' if length > 1 else 'one layer'
     row = row_for(f'{what} {"on two ranks" if size > 1 else "in a group of one"}', *variant)
     row.wall_us = wall_us(steps, settings, MANY_ROUNDS)
@@ -136,8 +129,13 @@ def without_back_end(settings: Settings) -> list[Row]:
             dist.init_process_group('fake', store=FakeStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
         group = dist.new_group(backend='fake')
-        exchange_in(False, group).transports[x.device] = DeferredAllReduce(x.device)
-        models = {'ours': with_own_exchange(ours, x, group=group), 'ours, local': local}
+        for layer in ours:
+            layer.process_group = group
+        with ranks.exchanging_alone():
+            shared = ranks.group_exchange(group)
+        assert shared is not None
+        shared.transports[x.device] = DeferredAllReduce(x.device)
+        models = {'ours': exchanging(ours, x), 'ours, local': local}
         steps = {name: training_step(model, [(x, dy)]) for name, model in models.items()}
         check_agreement(steps, torch.float32)
         row = row_for('a chain of 10 in a no-op group', *variant)

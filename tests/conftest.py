@@ -19,7 +19,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if backends.needs_gpu.mark in item.iter_markers():
+        marks = list(item.iter_markers())
+        if backends.needs_gpu.mark in marks or backends.needs_two_gpus.mark in marks:
             item.add_marker('gpu')
 
 

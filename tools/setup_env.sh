@@ -5,7 +5,7 @@ unset PYTHONDONTWRITEBYTECODE  # Modules are compiled when first imported, not w
 [[ -x .venv/bin/python ]] || python3 -m venv .venv
 source .venv/bin/activate
 if [[ ,${MMSYNCNORM_INSTALLED:-}, != *,$1,* ]]; then  # A calling script may have done it.
-  python -m pip install --quiet --no-compile ${TORCH:-torch==2.13.0}
+  python -m pip install --quiet --no-compile ${TORCH:---requirement requirements/torch-newest.txt}
   python -m pip install --quiet --no-compile --editable ".[$1]"
   export MMSYNCNORM_INSTALLED=$1
 fi

@@ -116,8 +116,11 @@ def test_a_synchronised_model_holds_only_a_few_more_vectors(ranks):
         assert ours[0] - stock[0] <= 3 * 3 * 8 * 4 and 0 < ours[1] <= stock[1]
 
 
+RUNS_TRITON = [backends.needs_gpu, backends.needs_real_gpu("it runs Triton's machine code")]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=backends.needs_gpu)])
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=RUNS_TRITON)])
 @pytest.mark.parametrize('families', [ON_KERNELS, WHITENING], ids=['kernels', 'whitening'])
 def test_inductor_with_changing_shapes(families, device):
     inputs = [torch.randn(shape, device=device) for shape in [(3, 4, 7, 9), (5, 4, 11, 8)]]

@@ -70,6 +70,7 @@ def test_any_rows_and_planes_are_covered_once(name):
 
 
 @backends.needs_gpu
+@backends.needs_real_gpu('these sizes take minutes on a CPU')
 @each_type
 @each_layout
 @pytest.mark.parametrize('shape', [(4, 64, 256, 256), (64, 520, 7, 7), (2, 72, 129, 129)], ids=str)
@@ -81,6 +82,7 @@ def test_large_tensors_on_a_gpu(shape, dtype, arrange):
 
 
 @backends.needs_gpu
+@backends.needs_real_gpu('virtual streams never run side by side')
 @each_type
 @each_layout
 def test_streams_that_compete_for_a_gpu_get_the_same_bits(dtype, arrange):
@@ -101,6 +103,7 @@ def test_streams_that_compete_for_a_gpu_get_the_same_bits(dtype, arrange):
 
 
 @backends.needs_gpu
+@backends.needs_real_gpu('it runs PTX')
 @each_layout
 def test_the_code_for_gpus_without_asynchronous_copies(arrange):
     def compile_for_turing(*variant):

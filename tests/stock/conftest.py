@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import torch
+from benchmarks.training import do_without_compiled_mmcv
 from PIL import Image
 from support.commands import ROOT
 
-# The environment of tools/run_openmmlab_tests.sh must have these, so there nothing skips.
-PACKAGES = ('mmseg', 'mmdet', 'mmdet3d')
 SMALL = {
     'mmseg': """
 pipeline = [dict(type=step) for step in ('LoadImageFromFile', 'LoadAnnotations', 'PackSegInputs')]
@@ -51,11 +51,16 @@ default_hooks = dict(logger=dict(interval=1))
 }
 
 
-@pytest.fixture(scope='session', autouse=True)
-def _packages():
-    missing = [package for package in PACKAGES if find_spec(package) is None]
-    if missing and not os.environ.get('REQUIRE_OPENMMLAB'):
-        pytest.skip(f'needs {", ".join(missing)}: run tools/run_openmmlab_tests.sh')
+def pytest_runtest_setup(item):
+    """Tests on a card get by with mmcv-lite. The others need the compiled mmcv."""
+    on_gpu = item.get_closest_marker('gpu')
+    script = 'run_gpu_tests.sh' if on_gpu else 'run_openmmlab_tests.sh'
+    packages = ['mmseg', 'mmdet'] if on_gpu else ['mmseg', 'mmdet', 'mmdet3d']
+    missing = [package for package in packages if find_spec(package) is None]
+    if missing and not os.environ.get('REQUIRE_OPENMMLAB'):  # Set where they must be there.
+        pytest.skip(f'needs {", ".join(missing)}: run tools/{script}')
+    if on_gpu and torch.cuda.is_available():
+        do_without_compiled_mmcv()
 
 
 @pytest.fixture(scope='session')

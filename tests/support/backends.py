@@ -11,12 +11,23 @@ from mmsyncnorm.compat.tensors import lazy_clone
 from mmsyncnorm.core import plan
 from mmsyncnorm.ops import _C, Passes, backends, piecewise
 from mmsyncnorm.ops.native import NativePasses
-from support import emulation
+from support import emulation, virtual_card
 
 needs_copy_on_write = pytest.mark.skipif(
     lazy_clone is None, reason='no copy-on-write in this torch'
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason='needs two CUDA devices')
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, 'script'), reason='this torch has neither jit.script nor jit.trace'
+)
+
+
+def needs_real_gpu(what_for):
+    """Goes beside ``needs_gpu``, on a test that a virtual card cannot run."""
+    return pytest.mark.skipif(virtual_card.IS_RUNNING, reason=f'needs a real card: {what_for}')
+
+
 GPU = pytest.param('gpu', marks=needs_gpu)
 GPU_REFERENCE = pytest.param('gpu-reference', marks=needs_gpu)
 CPU_KERNELS = _C.instruction_sets()

@@ -14,7 +14,8 @@ import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context('forkserver')
 # Importing mmengine asks for CUDA devices, and a process forked after that cannot use them.
-CONTEXT.set_forkserver_preload(['torch', 'pytest'] + ['mmsyncnorm'] * (torch.version.cuda is None))
+PRELOADED = ['torch', 'pytest'] if torch.cuda.is_available() else ['torch', 'pytest', 'mmsyncnorm']
+CONTEXT.set_forkserver_preload(PRELOADED)
 # By default cuDNN rounds a convolution's float32 operands to 10 bits, far beyond our tolerances.
 # Set here, since pytest and every rank import this module.
 torch.backends.cudnn.allow_tf32 = False

@@ -1,10 +1,7 @@
 """Runs the CUDA source and the real launcher on the CPU, through a stand-in for the driver."""
 
 import ctypes
-import fcntl
-import hashlib
 import os
-import subprocess
 from functools import cache, partial
 from pathlib import Path
 
@@ -13,10 +10,10 @@ import torch
 from mmsyncnorm.ops import _C, nvrtc
 from mmsyncnorm.ops.backends import Backend
 from mmsyncnorm.ops.native import NativePasses
+from support import builds
 
 HERE = Path(__file__).parent
-FLAGS = ['-std=c++17', '-fPIC', '-shared', '-fno-gnu-unique', '-Wl,-Bsymbolic', '-O1']
-FLAGS += ['-fno-strict-aliasing', f'-I{nvrtc.SOURCE_DIR}']
+FLAGS = ['-std=c++17', '-fno-gnu-unique', '-Wl,-Bsymbolic', '-fno-strict-aliasing']
 FLAGS += os.environ.get('EMULATION_FLAGS', '').split()
 STREAM = 0x5EA
 
@@ -24,21 +21,11 @@ STREAM = 0x5EA
 @cache
 def _folder():
     sources = [*nvrtc.source_files(), HERE / 'driver.cpp', HERE / 'cuda_on_cpu.h']
-    digest = hashlib.sha256(b''.join(map(Path.read_bytes, sources)) + repr(FLAGS).encode())
-    folder = HERE.parents[2] / 'build' / 'emulation' / digest.hexdigest()[:16]
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return builds.folder_for('emulation', sources, FLAGS)
 
 
 def _library(name, *arguments):
-    """Compile a library, unless these sources were compiled before."""
-    library, draft = _folder() / name, _folder() / f'{name}.draft'
-    with open(_folder() / f'{name}.lock', 'w') as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            subprocess.run(['g++', *FLAGS, *arguments, '-o', draft], check=True)
-            draft.replace(library)
-    return library
+    return builds.shared_library(_folder() / name, *FLAGS, f'-I{nvrtc.SOURCE_DIR}', *arguments)
 
 
 @cache

@@ -70,7 +70,11 @@ def test_layers_keep_their_activation_their_ranks_and_their_kind(folder):
 
 @pytest.mark.parametrize(
     'folder, name, accuracy',
-    [('format1', 'inplace_abn', 81.6121), ('format2', 'naive_sync_bn', 81.6121)],
+    [
+        ('format1', 'inplace_abn', 81.6121),
+        ('format2', 'naive_sync_bn', 81.6121),
+        ('format3', 'naive_sync_bn', 82.6196),
+    ],
 )
 def test_an_mmengine_checkpoint(folder, name, accuracy, tmp_path):
     config = ROOT / f'configs/digits/{name}.py'

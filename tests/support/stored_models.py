@@ -1,6 +1,6 @@
 """The models that releases stored in tests/data, whose pickles name the classes here.
 
-``python -m support.stored_models format2`` wrote that folder, on its commit and with torch 2.1.
+``python -m support.stored_models format3`` wrote that folder, on its commit and with torch 2.1.
 """
 
 import copy
@@ -81,21 +81,29 @@ def self_fusing():
     return mmsyncnorm.convert(nn.Sequential(Residual(), Residual()), {'type': 'inplaceABNSync'})
 
 
+def hooked(**options):
+    return mmsyncnorm.FuseNormHook(**options).prepare(nn.Sequential(Residual(), Residual()))
+
+
 FORMAT1 = {
     'layers': every_layer,
     'config': lambda: from_a_config(activation='leaky_relu'),  # Format 1's default.
     'fused': lambda: fused(recompute=False),
     'recomputing': lambda: fused(recompute=True),
 }
-BUILDERS = {
-    'format1': FORMAT1,
-    'format2': {
-        **FORMAT1,
-        'converted': converted,
-        'converted_and_fused': lambda: mmsyncnorm.fuse(converted()),
-        'self_fusing': self_fusing,
-    },
+FORMAT2 = {
+    **FORMAT1,
+    'converted': converted,
+    'converted_and_fused': lambda: mmsyncnorm.fuse(converted()),
+    'self_fusing': self_fusing,
 }
+FORMAT3 = {
+    **FORMAT2,
+    'graphs': lambda: hooked(graphs=True),
+    'channels_last': lambda: hooked(channels_last=True, sync=True),
+    'not_yet_run': hooked,
+}
+BUILDERS = {'format1': FORMAT1, 'format2': FORMAT2, 'format3': FORMAT3}
 
 if __name__ == '__main__':
     from support import stored_models  # So that the pickles do not name __main__.
@@ -105,7 +113,7 @@ if __name__ == '__main__':
     folder.mkdir()  # Stored files are never made again.
     for name, build in stored_models.BUILDERS[folder.name].items():
         model = randomised(build())
-        for _ in range(2):
+        for _ in range(0 if name == 'not_yet_run' else 2):
             model(torch.randn(3, 4, 6, 6))
         torch.save(model, folder / f'{name}.model.pt')
         stored = {'state_dict': model.state_dict(), 'results': one_step(model)}

@@ -6,7 +6,5 @@ if [[ $# -lt 2 || ! $2 =~ ^[1-9][0-9]*$ ]]; then
   echo "usage: $0 CONFIG RANKS_ON_THIS_MACHINE [options of tools/train.py]" >&2
   exit 2
 fi
-exec "${PYTHON:-python}" -m torch.distributed.run \
-  --nnodes "${NNODES:-1}" --node-rank "${NODE_RANK:-0}" --nproc-per-node "$2" \
-  --master-addr "${MASTER_ADDR:-127.0.0.1}" --master-port "${PORT:-29500}" \
-  "$(dirname "$0")/train.py" "$1" --launcher pytorch "${@:3}"
+source "$(dirname "$0")/start_ranks.sh"
+start_ranks "$2" train.py "$1" --launcher pytorch "${@:3}"

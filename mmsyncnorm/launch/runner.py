@@ -52,6 +52,15 @@ def enable_amp(config: Config) -> None:
         wrapper.setdefault('loss_scale', 'dynamic')
 
 
+def enable_lr_scaling(config: Config) -> None:
+    if 'base_batch_size' not in (config.get('auto_scale_lr') or {}):
+        raise UsageError(
+            '--auto-scale-lr needs the batch size that the learning rate is meant for. Add '
+            'auto_scale_lr = dict(base_batch_size=...) to the config.'
+        )
+    config.auto_scale_lr.enable = True
+
+
 def _build(config: Config) -> Any:
     return RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
 

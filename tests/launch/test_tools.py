@@ -1,6 +1,7 @@
 """Training and testing through the tools, on the real Runner."""
 
 import os
+import pickle
 import signal
 import subprocess
 import time
@@ -107,6 +108,32 @@ def test_the_flexible_runner_trains_on_cpu_ranks_as_the_runner_does(ranks, tmp_p
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
+def test_the_learning_rate_is_scaled_only_on_request(tmp_path):
+    settings = 'auto_scale_lr.base_batch_size=8', 'train_dataloader.batch_size=2'
+    plain = train(DIGITS, tmp_path / 'plain', 10, settings=settings)
+    scaled = train(DIGITS, tmp_path / 'scaled', 10, '--auto-scale-lr', settings=settings)
+    (rate,) = logged('lr', plain)
+    assert rate > 0 and logged('lr', scaled) == [pytest.approx(rate / 4, rel=1e-3)]
+
+
+@pytest.mark.slow
+def test_two_ranks_evaluate_and_save_what_one_does(tmp_path):
+    checkpoint = ROOT / 'tests/data/format2/digits_naive_sync_bn.pth'
+    one, two = tmp_path / 'one.pkl', tmp_path / 'two ranks.pkl'
+    expected = logged('accuracy', evaluate(DIGITS, checkpoint, tmp_path, '--out', one))
+    output = run('tools/dist_test.sh', DIGITS, checkpoint, 2, '--work-dir', tmp_path, '--out', two)
+    assert 'GPU number: 2' in output and logged('accuracy', output) == expected
+    samples = pickle.loads(two.read_bytes())
+    assert samples == pickle.loads(one.read_bytes())
+    assert sum(each['accuracy'] for each in samples) / len(samples) == pytest.approx(*expected)
+
+
+@pytest.mark.parametrize('script', ['dist_train.sh', 'dist_test.sh'])
+def test_the_scripts_ask_for_a_number_of_ranks(script):
+    done = subprocess.run([ROOT / 'tools' / script, 'a', 'b', 'c'], capture_output=True, text=True)
+    assert done.returncode == 2 and 'RANKS_ON_THIS_MACHINE' in done.stderr
+
+
 def test_a_config_saved_on_windows_gives_the_same_weights(tmp_path):
     (tmp_path / 'base.py').write_text(DIGITS.read_text(), 'utf-8-sig', newline='\r\n')
     (tmp_path / 'mine.py').write_text("_base_ = 'base.py'\n", 'utf-8-sig', newline='\r\n')
@@ -124,6 +151,9 @@ def test_a_config_saved_on_windows_gives_the_same_weights(tmp_path):
         (['train.py', ROOT / 'LICENSE'], 'Cannot read the config'),
         (['train.py', DIGITS, '--resume', 'absent.pth'], 'no checkpoint at absent.pth'),
         (['train.py', DIGITS, '--launcher', 'pytorch'], 'needs torchrun. Use tools/dist_train.sh'),
+        (['train.py', DIGITS, '--auto-scale-lr'], r'Add auto_scale_lr = dict\(base_batch_size'),
+        (['test.py', DIGITS, 'any.pth', '--out', 'a.json'], "'a.json'. .* name a .pkl"),
+        (['test.py', DIGITS, 'any.pth', '--show'], 'Add one as default_hooks.visualization'),
         (['test.py', DIGITS, 'absent.pth'], 'no checkpoint at absent.pth'),
         (['test.py', DIGITS, 'any.pth', '--tta'], 'needs tta_model and tta_pipeline. Add'),
     ],

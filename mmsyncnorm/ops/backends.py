@@ -57,11 +57,6 @@ def best_cpu_backend() -> Backend:
     return Backend(widest.name, bind)
 
 
-def is_nvidia(device: torch.device) -> bool:
-    """torch calls AMD's cards ``cuda`` too."""
-    return device.type == 'cuda' and torch.version.cuda is not None
-
-
 def _architecture(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
@@ -105,7 +100,7 @@ def backend_for(device: torch.device) -> Backend:
     if backend_choice() == 'reference':
         return REFERENCE
     try:
-        if is_nvidia(device):
+        if device.type == 'cuda' and torch.version.cuda:  # torch calls AMD's cards cuda too.
             return cuda_backend(device)
         if device.type == 'cpu':
             return best_cpu_backend()

@@ -18,6 +18,9 @@ needs_copy_on_write = pytest.mark.skipif(
 )
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason='no CUDA device')
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason='needs two CUDA devices')
+needs_virtual_card = pytest.mark.skipif(
+    not virtual_card.IS_RUNNING, reason='only a virtual card recovers from a crashed kernel'
+)
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, 'script'), reason='this torch has neither jit.script nor jit.trace'
 )

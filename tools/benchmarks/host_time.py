@@ -1,13 +1,12 @@
 """Host time of a ResNet-50-shaped step, which a CPU can measure for a GPU.
 
 Tensors are tiny and each convolution is a multiplication, so what is left is the time that a GPU
-would wait for the host. On a CPU, the graphs of ``graphs=True`` do nothing.
+would wait for the host. ``graphs=True`` is timed only on a GPU.
 """
 
 import copy
 import itertools
 from collections.abc import Iterator
-from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -17,7 +16,6 @@ import mmsyncnorm
 from mmsyncnorm.core import plan
 
 from .measure import MANY_ROUNDS, Case, Row, Settings, Step, check_agreement, wall_us
-from .pretend_card import graphs_that_do_nothing
 
 BLOCKS, CHANNELS = 16, 8
 
@@ -82,13 +80,12 @@ def case(changes_shapes: bool, settings: Settings) -> list[Row]:
     }
     for _ in range(2):
         check_agreement(steps, torch.float32)
-    with nullcontext() if settings.on_gpu else graphs_that_do_nothing():
-        if not changes_shapes:
-            model = mmsyncnorm.fuse(models()['convert'].to(settings.device), graphs=True)
-            replayed = steps['fuse(graphs=True)'] = step_of(model, inputs)
-            for _ in range(5):
-                replayed()
-        times = wall_us(steps, settings, MANY_ROUNDS)
+    if settings.on_gpu and not changes_shapes:
+        model = mmsyncnorm.fuse(models()['convert'].to(settings.device), graphs=True)
+        replayed = steps['fuse(graphs=True)'] = step_of(model, inputs)
+        for _ in range(5):
+            replayed()
+    times = wall_us(steps, settings, MANY_ROUNDS)
     shapes = 'a new shape at every step' if changes_shapes else 'one shape'
     return [
         Row(f'host time of a step, {name}', shapes, '', {'ours': time, 'torch': times['torch']})

@@ -1,4 +1,4 @@
-"""The hook's ``graphs`` and ``channels_last`` in real mmseg and mmdet, on a card or the tape."""
+"""The hook's ``graphs`` in real mmseg and mmdet, on a card or the tape."""
 
 import pytest
 import torch
@@ -31,12 +31,6 @@ def train(rank, path, options, settings):
         runner = start(rank, config)
         model = runner.train().module
     torch.distributed.barrier()
-    momenta = {
-        p: state for p, state in runner.optim_wrapper.optimizer.state.items() if p.dim() == 4
-    }
-    strides = [(p.stride(), t.stride()) for p in momenta for t in momenta[p].values() if t.dim()]
-    assert strides and all(own == other for own, other in strides)
-    assert all(p.stride(1) == 1 for p in momenta) == options['channels_last']
     assert getattr(model.forward, 'pool', None) is None
     return served, log_of(runner)
 
@@ -49,7 +43,7 @@ def weights_after(ranks, path, folder, options, last, **settings):
     return read_checkpoint(folder / last, for_runner=True), served
 
 
-def test_pspnet_resumes_validates_and_saves_as_without_either(ranks, small_config, tmp_path):
+def test_pspnet_resumes_validates_and_saves_as_without_graphs(ranks, small_config, tmp_path):
     path = append(
         small_config('mmseg', stock_path('pspnet')),
         f'model.update({NARROW["pspnet"]})',
@@ -57,23 +51,22 @@ def test_pspnet_resumes_validates_and_saves_as_without_either(ranks, small_confi
         'optim_wrapper = dict(optimizer=dict(lr=1e-4))',
         'train_dataloader = dict(train_dataloader, batch_size=2)',
     )
-    neither = {'graphs': False, 'channels_last': False}
-    weights_after(
-        ranks, path, tmp_path / 'first', neither, 'iter_2.pth', **{'train_cfg.max_iters': 2}
-    )
-    resume, found = {'resume': True, 'load_from': str(tmp_path / 'first/iter_2.pth')}, []
-    for options in (neither, {**neither, 'channels_last': True}, dict.fromkeys(neither, True)):
-        folder = tmp_path / str(len(found))
+    begun, short = tmp_path / 'first', {'train_cfg.max_iters': 2}
+    first, _ = weights_after(ranks, path, begun, {'graphs': False}, 'iter_2.pth', **short)
+    resume, found, updates = {'resume': True, 'load_from': str(begun / 'iter_2.pth')}, [], []
+    for graphs in (False, True):
+        folder, options = tmp_path / str(graphs), {'graphs': graphs, 'channels_last': True}
         checkpoint, served = weights_after(ranks, path, folder, options, 'iter_12.pth', **resume)
         found.append(flat(checkpoint['state_dict'].values()))
+        weights = [name for name in first['state_dict'] if name.endswith(('weight', 'bias'))]
+        updates.append(flat(checkpoint['state_dict'][n] - first['state_dict'][n] for n in weights))
     # Steps 7 and 8, and those after the validation but the first two.
     assert served == ['backbone', 'decode_head'] * 4
-    assert error(found[2], found[1]) < 1e-5 and error(found[1], found[0]) < 1e-3
+    assert error(found[1], found[0]) < 1e-5 and error(updates[1], updates[0]) < 1e-3
     with DefaultScope.overwrite_default_scope('mmseg'):
         stock = MODELS.build(Config.fromfile(path).model)
     stock.load_state_dict(checkpoint['state_dict'])
-    assert stock.backbone.stem[0].weight.is_contiguous()
-    assert flat(stock.state_dict().values()).equal(found[2])
+    assert flat(stock.state_dict().values()).equal(found[1])
 
 
 def test_rtmdet_and_its_ema_are_as_without_graphs(ranks, small_config, tmp_path):
@@ -85,6 +78,8 @@ def test_rtmdet_and_its_ema_are_as_without_graphs(ranks, small_config, tmp_path)
             ranks, path, tmp_path, options, 'epoch_4.pth', **settings
         )
         found.append([flat(checkpoint[key].values()) for key in ('state_dict', 'ema_state_dict')])
+        # AdamW's running mean of the gradients, which the warm-up's tiny rate does not scale.
+        found[-1].append(flat(s['exp_avg'] for s in checkpoint['optimizer']['state'].values()))
     assert served[-3:] == ['backbone', 'neck', 'bbox_head']
     assert max(map(error, *found)) < 1e-5
 

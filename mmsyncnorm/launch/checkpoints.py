@@ -92,6 +92,16 @@ def check_file(checkpoint: str | Path) -> Path:
     return path
 
 
+def why_refused(error: Exception) -> str:
+    """Give the cause and the cure of an error of ``torch.load``."""
+    lines = [line.strip() for line in str(error).splitlines()] or [type(error).__name__]
+    cause = next((line for line in lines if 'Unsupported' in line), lines[0]).split('. ')[0]
+    return (
+        f'it is not a torch checkpoint, or is unsafe to load ({cause}). '
+        f'If you trust the file, set {_TRUST}=1.'
+    )
+
+
 def read_checkpoint(checkpoint: str | Path, *, for_runner: bool = False) -> Any:
     """Read a local file.
 
@@ -106,9 +116,4 @@ def read_checkpoint(checkpoint: str | Path, *, for_runner: bool = False) -> Any:
                 return load_from_local(str(path), map_location='cpu')
             return torch.load(path, map_location='cpu', weights_only=not is_trusted)
     except Exception as error:  # A foreign file can make the unpickler raise anything.
-        lines = [line.strip() for line in str(error).splitlines()] or [type(error).__name__]
-        cause = next((line for line in lines if 'Unsupported' in line), lines[0]).split('. ')[0]
-        raise UsageError(
-            f'Cannot read {path}: it is not a torch checkpoint, or holds objects that are unsafe '
-            f'to load ({cause}). If you trust the file, set {_TRUST}=1.'
-        ) from error
+        raise UsageError(f'Cannot read {path}: {why_refused(error)}') from error

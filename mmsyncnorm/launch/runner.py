@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from ..layers.folding import DroppedActivationError
 from ..openmmlab.hook import FuseNormHook
 from ..ops.backends import backend_for
 from . import UsageError
-from .checkpoints import check_file, is_plain_file, mmengine_objects_allowed
+from .checkpoints import check_file, is_plain_file, mmengine_objects_allowed, why_refused
 from .config import type_name
 from .resume import plan_resume
 
@@ -121,6 +122,10 @@ def as_a_command() -> Iterator[None]:
             yield
     except (UsageError, ConversionError, DroppedActivationError) as error:
         sys.exit(f'error: {error}')
+    except pickle.UnpicklingError as error:  # The Runner reads load_from and init_cfg itself.
+        if 'weights_only' not in str(error):
+            raise
+        sys.exit(f'error: Cannot read a checkpoint that the config names: {why_refused(error)}')
     if dist.is_initialized():
         dist.barrier()
         # The Runner's cycles keep the group's threads, which can abort Python as it exits.

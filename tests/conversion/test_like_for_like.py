@@ -189,7 +189,8 @@ def test_a_wrapped_layer_applies_its_activation_once_after_revert(wrap):
 def test_group_norm_of_single_values_under_a_tracer_and_torch_func():
     layer, x = convert(randomised(nn.GroupNorm(6, 6))), torch.randn(5, 6, 1, 1)
     expected = layer.bias.view(6, 1, 1).expand_as(x)
-    assert error(torch.jit.trace(layer, x, check_trace=False)(x), expected) < 1e-4
+    if hasattr(torch.jit, 'trace'):
+        assert error(torch.jit.trace(layer, x, check_trace=False)(x), expected) < 1e-4
     assert error(torch.vmap(layer)(x[None])[0], expected) < 1e-4
 
 

@@ -121,11 +121,16 @@ def trained():
     return model.eval()
 
 
-def test_jit_trace_and_make_fx_record_standard_operators(trained):
-    traced, graph = torch.jit.trace(trained, X), make_fx(trained)(X)
-    assert 'mmsyncnorm::' not in str(traced.inlined_graph) and 'mmsyncnorm' not in graph.code
-    for other in (traced, graph):
-        assert error(other(X + 1), trained(X + 1)) < 1e-5
+@backends.needs_torchscript
+def test_jit_trace_records_standard_operators(trained):
+    traced = torch.jit.trace(trained, X)
+    assert 'mmsyncnorm::' not in str(traced.inlined_graph)
+    assert error(traced(X + 1), trained(X + 1)) < 1e-5
+
+
+def test_make_fx_records_standard_operators(trained):
+    graph = make_fx(trained)(X)
+    assert 'mmsyncnorm' not in graph.code and error(graph(X + 1), trained(X + 1)) < 1e-5
 
 
 @pytest.mark.skipif(not hasattr(torch.compiler, 'is_exporting'), reason='needs torch 2.7')
@@ -231,8 +236,11 @@ def free_bytes(device):
     return os.sysconf('SC_PHYS_PAGES') * os.sysconf('SC_PAGE_SIZE')
 
 
+IS_HUGE = [backends.needs_gpu, backends.needs_real_gpu('this size takes minutes on a CPU')]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=backends.needs_gpu)])
+@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=IS_HUGE)])
 def test_more_than_two_to_the_31_elements(device):
     if free_bytes(device) < 20e9:
         pytest.skip('needs 20 GB')

@@ -1,5 +1,6 @@
 """tools/train.py --resume never loses a checkpoint."""
 
+import pickle
 import shutil
 from fractions import Fraction
 from unittest import mock
@@ -8,7 +9,7 @@ import pytest
 import torch
 from mmengine import Config
 from mmengine.runner import CheckpointLoader
-from support.commands import ROOT, train
+from support.commands import ROOT, tool, train
 from torch.torch_version import TorchVersion
 
 from mmsyncnorm.launch import UsageError, checkpoints
@@ -94,8 +95,25 @@ def save_again(path, extra=None, **options):
     torch.save({**torch.load(path, weights_only=False), 'extra': extra}, path, **options)
 
 
-def test_a_file_in_torchs_format_before_zip_is_whole(copied):
-    save_again(copied / 'iter_10.pth', _use_new_zipfile_serialization=False)
+def needs_trust_for_the_format_before_zip(sample):
+    """torch 2.16 does."""
+    torch.save(0, sample, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(sample, weights_only=True)
+    except pickle.UnpicklingError:
+        return True
+    return False
+
+
+def test_a_file_in_torchs_format_before_zip_is_whole(copied, monkeypatch):
+    save_again(path := copied / 'iter_10.pth', _use_new_zipfile_serialization=False)
+    if needs_trust_for_the_format_before_zip(copied / 'sample'):
+        cause_and_cure = 'not in the zipfile format.* set TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1'
+        with pytest.raises(SystemExit, match=cause_and_cure):
+            run(copied, 11, '--resume')
+        with pytest.raises(SystemExit, match=cause_and_cure):
+            tool('test.py', DIGITS, path, '--work-dir', copied / 'test')
+        monkeypatch.setenv('TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD', '1')
     assert 'iter: 10' in run(copied, 11, '--resume')
 
 

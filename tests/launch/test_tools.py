@@ -30,6 +30,7 @@ from mmsyncnorm.launch.checkpoints import read_checkpoint
 from mmsyncnorm.ops.native import NativePasses
 
 DIGITS = ROOT / 'configs/digits/naive_sync_bn.py'
+TRAINED = ROOT / 'tests/data/format2/digits_naive_sync_bn.pth'
 
 
 def children(pid):
@@ -65,15 +66,23 @@ def test_the_demo_is_killed_resumes_and_beats_local_batch_norm(tmp_path):
     assert logged('accuracy', output)[-1] < early_accuracy - 10
 
 
-def threads_after_a_training(rank, folder):
+def threads_after(rank, *command):
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE='2')
-    tool('train.py', DIGITS, '--work-dir', folder, '--cfg-options', 'train_cfg.max_iters=2')
+    tool(*command)
     return [path.read_text() for path in Path('/proc/self/task').glob('*/comm')]
 
 
-def test_no_thread_of_gloos_is_left_to_abort_the_exit(tmp_path):
+@pytest.mark.parametrize(
+    'command',
+    [
+        ('train.py', DIGITS, '--cfg-options', 'train_cfg.max_iters=2'),
+        ('test.py', DIGITS, TRAINED),
+    ],
+    ids=['train', 'test'],
+)
+def test_no_thread_of_gloos_is_left_to_abort_the_exit(command, tmp_path):
     with Ranks(2) as group:
-        for names in group.run(threads_after_a_training, tmp_path):
+        for names in group.run(threads_after, *command, '--work-dir', tmp_path):
             assert names and not any('gloo' in name for name in names)
 
 
@@ -96,11 +105,11 @@ def test_amp_takes_a_pure_python_config(tmp_path):
 
 
 def test_the_flexible_runner_trains_on_cpu_ranks_as_the_runner_does(ranks, tmp_path):
-    weights, start = [], ROOT / 'tests/data/format2/digits_naive_sync_bn.pth'
+    weights = []
     for runner in ('Runner', 'FlexibleRunner'):
         settings = f'runner_type={runner}', 'env_cfg.dist_cfg.backend=gloo', 'train_cfg.max_iters=3'
         # The two draw their random numbers in different orders.
-        settings += f'load_from={start}', 'train_dataloader.sampler.seed=0'
+        settings += f'load_from={TRAINED}', 'train_dataloader.sampler.seed=0'
         options = '--work-dir', tmp_path / runner, '--cfg-options', *settings
         assert ranks(2).run(command_on_a_rank, 'train.py', DIGITS, *options) == [None, None]
         state = torch.load(tmp_path / runner / 'iter_3.pth', weights_only=False)['state_dict']
@@ -118,10 +127,9 @@ def test_the_learning_rate_is_scaled_only_on_request(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_evaluate_and_save_what_one_does(tmp_path):
-    checkpoint = ROOT / 'tests/data/format2/digits_naive_sync_bn.pth'
     one, two = tmp_path / 'one.pkl', tmp_path / 'two ranks.pkl'
-    expected = logged('accuracy', evaluate(DIGITS, checkpoint, tmp_path, '--out', one))
-    output = run('tools/dist_test.sh', DIGITS, checkpoint, 2, '--work-dir', tmp_path, '--out', two)
+    expected = logged('accuracy', evaluate(DIGITS, TRAINED, tmp_path, '--out', one))
+    output = run('tools/dist_test.sh', DIGITS, TRAINED, 2, '--work-dir', tmp_path, '--out', two)
     assert 'GPU number: 2' in output and logged('accuracy', output) == expected
     samples = pickle.loads(two.read_bytes())
     assert samples == pickle.loads(one.read_bytes())

@@ -8,6 +8,7 @@ import torch
 from mmcv.cnn import build_norm_layer
 from mmengine.model import initialize
 from support import backends
+from support.backends import needs_torchscript
 from support.families import FAMILIES, make
 from support.models import assert_same_training, fused_copy
 from support.truth import (
@@ -87,6 +88,7 @@ def test_a_traced_model_is_pickled():
     assert error(pickle.loads(pickle.dumps(traced))(X), traced(X)) < 1e-6
 
 
+@needs_torchscript
 @pytest.mark.parametrize('family', FAMILIES)
 def test_scripting_names_revert(family):
     with pytest.raises(RuntimeError, match=r'Call mmsyncnorm.revert\(model\) first'):

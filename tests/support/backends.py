@@ -37,8 +37,9 @@ CPU_KERNELS = _C.instruction_sets()
 BEST_CPU = CPU_KERNELS[0]
 KERNELS = [*CPU_KERNELS, 'emulation', 'emulation-two-kernels', GPU]
 EVERY = ['reference', 'reference-in-pieces', *KERNELS, GPU_REFERENCE]
-# For tests of what happens around the passes, where the instruction set plays no part.
-EACH_KIND = ['reference', BEST_CPU, 'emulation', GPU, GPU_REFERENCE]
+# For tests of what happens around the passes, where the instruction set plays no part. A virtual
+# card runs the emulation, so that needs no place of its own.
+EACH_KIND = ['reference', BEST_CPU, GPU, GPU_REFERENCE]
 
 
 class SeparatePasses(NativePasses):

@@ -7,6 +7,7 @@ import tempfile
 import traceback
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
 from unittest import mock
 
 import torch
@@ -28,6 +29,9 @@ def _serve(rank, size, store, backend, timeout, environment, pipe):
         if torch.cuda.device_count() < size:  # NCCL refuses two ranks of one host on one device.
             os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_IB_DISABLE='1')
     torch.set_num_threads(1)
+    # As in a tool, this comes first. It imports modules of torch whose default arguments would
+    # otherwise keep the default group, and so its threads, for ever.
+    import_module('mmsyncnorm')
     dist.set_debug_level_from_env()  # torch read it before this process was forked.
     dist.init_process_group(backend, f'file://{store}', timedelta(seconds=timeout), size, rank)
     while True:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from .contenders import hook_variants, in_a_group_of_one, stock, synchronises
 from .steps import Workload
+from .table import printing_rows
 from .trial import Result, Trial, find_largest_batch, run_trial
 
 LEVEL = 1.03  # Figures within this factor count as equal.
@@ -57,7 +58,7 @@ def try_options(
     compile: dict | None,
     timed_steps: int | None,
 ) -> Preview:
-    """``options`` of the hook are tried first. ``channels_last`` holds for stock too."""
+    """Prints the table. ``options`` are tried first, and ``channels_last`` holds for stock too."""
     is_on_gpu, sync = workload.device.type == 'cuda', options.get('sync', False)
     is_synchronised = synchronises(workload.model, sync)
     peer = stock(workload.device, sync, channels_last, compile)
@@ -65,7 +66,10 @@ def try_options(
     with ExitStack() as stack:
         if is_synchronised:
             stack.enter_context(in_a_group_of_one(workload.device))
-        trial = run_trial(workload, peer, variants, timed_steps or (20 if is_on_gpu else 3))
+        names = [contender.name for contender in (peer, *variants)]
+        print_row = stack.enter_context(printing_rows(names, then='the largest batch'))
+        steps = timed_steps or (20 if is_on_gpu else 3)
+        trial = run_trial(workload, peer, variants, steps, print_row)
         if is_on_gpu and workload.batch_size:
             # Running out of memory while a graph is captured can leave CUDA unusable.
             eager = [r for r in trial.others if not (r.is_broken or r.contender.graphs)]

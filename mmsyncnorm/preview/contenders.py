@@ -20,10 +20,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..compat.sync_batch_norm import AlwaysSyncBatchNorm
 from ..conversion import revert
-from ..conversion.layout import to_channels_last
+from ..conversion.classes import row_of
+from ..conversion.layout import give_mmcv_contiguous_tensors
 from ..exchange.ranks import exchanging_alone
 from ..launch import UsageError
 from ..openmmlab.hook import FuseNormHook
+from ..ops.passes import CHANNELS_LAST
 from ..replay import release
 from .steps import Workload
 
@@ -74,6 +76,14 @@ def make_synchronised(model: nn.Module, sync: bool) -> None:
                 vars(layer).setdefault('process_group', None)
 
 
+def lay_out_weights(model: nn.Module) -> None:
+    """Make a model with torch's norms channels-last in the usual way, by its convolutions."""
+    give_mmcv_contiguous_tensors()
+    for layer in model.modules():
+        if isinstance(layer, (nn.Conv2d, nn.Conv3d, nn.ConvTranspose2d, nn.ConvTranspose3d)):
+            layer.to(memory_format=CHANNELS_LAST[len(layer.kernel_size) + 2])  # type: ignore[call-overload]
+
+
 def stock(
     device: torch.device, sync: bool, channels_last: bool = False, compile: dict | None = None
 ) -> Contender:
@@ -83,7 +93,7 @@ def stock(
         else:  # torch's SyncBatchNorm does not run there.
             make_local(model)
         if channels_last:
-            to_channels_last(model)
+            lay_out_weights(model)
 
     return Contender('stock', prepare, compile)
 
@@ -112,7 +122,8 @@ def hook_variants(
     varies = {
         'graphs': compile is None and workload.device.type == 'cuda',
         'channels_last': not channels_last
-        and any(p.dim() > 3 for p in workload.model.parameters()),
+        and any(p.dim() > 3 for p in workload.model.parameters())
+        and any(map(row_of, workload.model.modules())),  # Our norms are what sets the layout.
         'recompute': compile is None,
     }
     values = [[first[key], not first[key]] if varies[key] else [first[key]] for key in varies]

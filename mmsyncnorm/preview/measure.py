@@ -1,6 +1,7 @@
 """Measures the time and the memory of a step, on a CPU or a GPU."""
 
 import os
+import statistics
 import time
 from collections.abc import Callable
 from itertools import accumulate
@@ -30,6 +31,14 @@ def seconds_per_call(step: Callable[[], Any], device: torch.device, calls: int =
         step()
     wait()
     return (time.perf_counter() - start) / calls
+
+
+def median_and_spread(times: list[float]) -> tuple[float, float | None]:
+    """The spread is the distance from the 10th to the 90th percentile, over the median."""
+    if len(times) == 1:
+        return times[0], None
+    deciles = statistics.quantiles(times, n=10, method='inclusive')
+    return deciles[4], (deciles[-1] - deciles[0]) / deciles[4]
 
 
 def _noting_backward(step: Callable[[], Any], note: Callable[[], None]) -> Any:

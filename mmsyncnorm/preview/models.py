@@ -34,7 +34,7 @@ def explained(what: str, cure: str) -> Iterator[None]:
 
 @contextmanager
 def quietly(level: int = logging.WARNING) -> Iterator[None]:
-    """Fusion would log a line for each norm of each contender."""
+    """Fusion and graphs would log their counts for each contender."""
     logger = MMLogger.get_current_instance()
     before = logger.level
     logger.setLevel(level)

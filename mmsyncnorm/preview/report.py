@@ -1,24 +1,19 @@
 """Puts a preview into words."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from ..conversion.fusing import summary
 from ..ops.backends import backend_for
 from .agreement import Agreement
 from .choice import LEVEL, Preview
 from .contenders import changed_options
 from .steps import Workload
+from .table import AGREES as AGREES  # The benchmarks' reports use these two.
+from .table import MIB as MIB
 from .trial import LARGEST_BATCH, Cost, Result, Trial
 
-MIB = 2**20
-COLUMNS = {
-    'seconds': ('time, ms', 1e-3),
-    'held': ('held, MiB', MIB),
-    'peak': ('peak, MiB', MIB),
-    'total': ('total, MiB', MIB),
-}
-AGREES = {True: 'yes', False: 'NO', None: 'undecided'}
 VERDICTS = {
     True: 'Ours agrees with stock.',
     False: 'Ours DISAGREES with stock, or fails. Do not train with that row, and please report it.',
@@ -37,7 +32,12 @@ def config_line(options: dict[str, bool]) -> str:
 
 
 def python_line(options: dict[str, bool]) -> str:
-    return f'mmsyncnorm.FuseNormHook({", ".join(changed_options(options))}).prepare(model)'
+    """The calls that ``FuseNormHook.prepare`` makes."""
+    changed = {setting.partition('=')[0]: f', {setting}' for setting in changed_options(options)}
+    model = f'mmsyncnorm.convert(model{changed.pop("sync", "")})'
+    if changed.pop('channels_last', None):
+        model = f'mmsyncnorm.to_channels_last({model})'
+    return f'mmsyncnorm.fuse({model}{"".join(changed.values())})'
 
 
 def _some(paths: Sequence[str], most: int = 3) -> str:
@@ -50,25 +50,7 @@ def _some(paths: Sequence[str], most: int = 3) -> str:
     return ', '.join(names[:most]) + (f' and {others} more' if others else '')
 
 
-def _cells(result: Result, stock: Cost | None) -> Iterator[str]:
-    for field, (_, unit) in COLUMNS.items():
-        if result.contender.graphs and field in ('held', 'peak'):
-            yield ' ' * 15  # A replay allocates nothing.
-            continue
-        value, before = getattr(result.cost, field), getattr(stock, field, 0)
-        has_change = before and result.cost is not stock
-        change = f'{round(100 * value / before) - 100:+}%' if has_change else ''
-        yield f'{value / unit:9.1f}{change:>6}'
-
-
-def _costs(preview: Preview) -> Iterator[str]:
-    stock, others = preview.trial.stock, preview.trial.others
-    width = max(len(result.contender.name) for result in (stock, *others))
-    yield ' ' * width + ''.join(f'{title:>15}' for title, _ in COLUMNS.values()) + '  agrees'
-    for result in (stock, *others):
-        figures = ''.join(_cells(result, stock.cost)) if result.cost else f'  {result.failure}'
-        verdict = AGREES[result.agrees] if result.agreements else ''
-        yield f'{result.contender.name:{width}}{figures}  {verdict}'.rstrip()
+def _under_the_table(preview: Preview) -> Iterator[str]:
     yield 'Held is what forward keeps for backward, and peak is the most that a step adds.'
     total = 'all that torch reserves' if preview.is_on_gpu else 'the peak'
     yield f"Total is {total}, with the weights and the optimiser's state."
@@ -77,7 +59,7 @@ def _costs(preview: Preview) -> Iterator[str]:
         yield f"Times include SyncBN's exchanges, as in a group of one{lacks}."
     largest = [
         f'{size}{" or more" * (size == LARGEST_BATCH)} for {result.contender.name}'
-        for result in (stock, *others)
+        for result in (preview.trial.stock, *preview.trial.others)
         if (size := result.largest_batch) is not None
     ]
     if largest:
@@ -85,19 +67,11 @@ def _costs(preview: Preview) -> Iterator[str]:
 
 
 def _norms(trial: Trial) -> Iterator[str]:
-    result = next((result for result in trial.others if result.outcomes), trial.others[0])
+    result = next((result for result in trial.others if result.agreements), trial.others[0])
     found = result.outcomes
     yield f'Norms: {len(found)} found, {result.converted} converted, {result.fused} fused.'
-    patterns = Counter(what for what, _ in found.values() if what)
-    for what, count in patterns.most_common():
-        yield f'{count:5} fused with {what}'
-    left = defaultdict(list)
-    for path, (_, why) in found.items():
-        if why:
-            left[why].append(path)
-    for why, paths in sorted(left.items(), key=lambda item: -len(item[1])):
-        yield f'{len(paths):5} left: {why}'
-        yield f'{"":8}{_some(paths)}'
+    if result.agreements:  # Otherwise its step did not end, and the reasons would mislead.
+        yield from summary(found)
     if result.contender.compile is not None:
         yield 'That, and the comparison below, is uncompiled. The compiler does its own fusing.'
 
@@ -113,7 +87,8 @@ def _agreement(each: Agreement) -> str:
 def _verdict(trial: Trial) -> Iterator[str]:
     """With the figures of the worst contender."""
     worst = max(trial.applicable, key=lambda each: (each.agrees is False, not each.agrees))
-    yield VERDICTS[trial.agrees]
+    none_ran = trial.agrees is None and not any(result.agreements for result in trial.others)
+    yield 'Nothing was compared, since no row of ours ran.' if none_ran else VERDICTS[trial.agrees]
     if trial.is_compared_without_loss:
         yield 'The loss is left out of this, since rounding alone moves its gradients too far.'
     if worst.agreements:
@@ -134,14 +109,12 @@ def _advice(preview: Preview, line: Callable[[dict[str, bool]], str]) -> Iterato
     if not (fastest and fastest.cost and smallest and smallest.cost):
         yield 'There is no line to paste: no row both fits and is known to agree with stock.'
         return
-    if not fastest.converted:
-        yield 'The model has no norm that we convert, so only its layout or graphs can gain.'
-        options = fastest.contender.options or {}
-        if not (options.get('graphs') or options.get('channels_last')):
-            yield 'Neither does here, so keep the stock model.'
-            return
+    options = fastest.contender.options or {}
+    saves = stock is None or smallest.cost.total * LEVEL < stock.total
+    if not (fastest.converted or options.get('graphs') or saves):
+        yield 'The model has no norm that we convert, and gains nothing, so keep the stock model.'
+        return
     if stock and stock.seconds * LEVEL < fastest.cost.seconds:
-        saves = smallest.cost.total * LEVEL < stock.total
         memory = 'but ours saves memory' if saves else 'and about as small'
         yield f'Stock is faster than every row of ours, {memory}.'
     choices = {'Our fastest and smallest': fastest}
@@ -153,6 +126,7 @@ def _advice(preview: Preview, line: Callable[[dict[str, bool]], str]) -> Iterato
 
 
 def describe(preview: Preview, line: Callable[[dict[str, bool]], str]) -> str:
-    """``line`` writes out the hook with its options."""
-    parts = _costs(preview), _norms(preview.trial), _verdict(preview.trial), _advice(preview, line)
+    """What follows the table's rows. ``line`` writes out the hook with its options."""
+    trial = preview.trial
+    parts = _under_the_table(preview), _norms(trial), _verdict(trial), _advice(preview, line)
     return '\n\n'.join('\n'.join(lines) for lines in parts)

@@ -1,25 +1,28 @@
 """Measures a stock model and its contenders, and holds each against it."""
 
 import gc
-import statistics
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
+from torch import nn
 
 from ..conversion import ConversionError
 from ..conversion.fusing import Outcome, outcomes
 from ..launch import UsageError
 from ..layers.base import ActivatedNorm
-from .agreement import Agreement, Results, Yardstick, first_and_settled, verdict_of
+from ..ops import self_check
+from .agreement import Agreement, Yardstick, first_and_settled, verdict_of
 from .contenders import Contender, entered, free_memory
-from .measure import growth, largest_that_fits, seconds_per_call
+from .measure import growth, largest_that_fits, median_and_spread, seconds_per_call
 from .models import cause_of, quietly
 from .steps import Step, Workload
 
 DOES_NOT_FIT = "it does not fit in the GPU's memory"
+CHECK_DOES_NOT_FIT = "the first-use check of our kernels does not fit in the GPU's memory"
 NEEDS_ITS_LAYOUT = 'the model calls view() on a tensor that must be channels-first for that'
 LARGEST_BATCH = 4096
 
@@ -32,7 +35,8 @@ class Cost:
     held: int  # By a forward, for its backward.
     peak: int
     total: int  # On a GPU, all that torch has reserved.
-    seconds: float = 0
+    seconds: float = 0  # The median.
+    spread: float | None = None  # Of the times, if there are several.
 
 
 @dataclass
@@ -57,7 +61,8 @@ class Result:
 
     @property
     def is_broken(self) -> bool:
-        return self.failure not in (None, DOES_NOT_FIT, NEEDS_ITS_LAYOUT) or self.agrees is False
+        harmless = None, DOES_NOT_FIT, CHECK_DOES_NOT_FIT, NEEDS_ITS_LAYOUT
+        return self.failure not in harmless or self.agrees is False
 
 
 @dataclass
@@ -89,52 +94,67 @@ def _noting_failure(result: Result) -> Iterator[None]:
         result.cost, result.failure = None, cause_of(error)
         is_laid_out = (result.contender.options or {}).get('channels_last')
         if isinstance(error, torch.cuda.OutOfMemoryError):
-            result.failure = DOES_NOT_FIT
+            files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+            result.failure = CHECK_DOES_NOT_FIT if self_check.__file__ in files else DOES_NOT_FIT
         elif is_laid_out and 'view size is not compatible' in str(error):
             result.failure = NEEDS_ITS_LAYOUT
 
 
-def _memory(step: Step, first_steps: int, reserved_before: int) -> Cost:
+@contextmanager
+def _model_of(result: Result, workload: Workload) -> Iterator[nn.Module]:
+    """Afterwards it notes what became of the norms, also if the model failed to run."""
+    with entered(result.contender, workload) as model:
+        try:
+            yield model
+        finally:
+            if not result.fused:
+                result.outcomes = outcomes(model)
+            result.converted = sum(isinstance(layer, ActivatedNorm) for layer in model.modules())
+
+
+def _memory(step: Step, first_steps: int) -> Cost:
     device = step.workload.device
     first_peak = max(growth(step, device).peak for _ in range(first_steps))
     free_memory()  # What cuDNN took to try out its algorithms is not needed again.
     held, _, peak = growth(step, device)
     if device.type == 'cuda':
-        return Cost(first_peak, held, peak, torch.cuda.max_memory_reserved() - reserved_before)
+        return Cost(first_peak, held, peak, torch.cuda.max_memory_reserved())
     return Cost(first_peak, held, peak, step.lasting_bytes() + peak)
 
 
 def _measure_together(workload: Workload, results: Sequence[Result], timed_steps: int) -> None:
-    reserved_before = torch.cuda.memory_reserved() if workload.device.type == 'cuda' else 0
     with ExitStack() as stack:
         running: list[tuple[Result, Step, list[float]]] = []
         for result in results:
             with _noting_failure(result):
-                contender = result.contender
-                model = stack.enter_context(entered(contender, workload))
-                step = Step(workload, model, contender.compile)
-                result.cost = _memory(step, contender.first_steps, reserved_before)
-                if contender.compile is None:
-                    result.outcomes = outcomes(model)
+                model = stack.enter_context(_model_of(result, workload))
+                step = Step(workload, model, result.contender.compile)
+                result.cost = _memory(step, result.contender.first_steps)
                 running.append((result, step, []))
         for _ in range(timed_steps):  # In turns, so that noise reaches all alike.
             for result, step, times in running:
                 with _noting_failure(result):
                     if result.cost is not None:
                         times.append(seconds_per_call(step, workload.device))
-                        result.cost.seconds = statistics.median(times)
+                        result.cost.seconds, result.cost.spread = median_and_spread(times)
 
 
 @quietly()
 def measure(workload: Workload, results: Sequence[Result], timed_steps: int) -> None:
     """A GPU holds one contender at a time, and so does the compiler's cache."""
-    is_alone = [workload.device.type == 'cuda' or r.contender.compile is not None for r in results]
+    is_on_gpu = workload.device.type == 'cuda'
+    is_alone = [is_on_gpu or result.contender.compile is not None for result in results]
     together = [result for result, alone in zip(results, is_alone) if not alone]
     singles = [[result] for result, alone in zip(results, is_alone) if alone]
     for group in filter(None, (together, *singles)):
         gc.collect()  # An earlier model that is freed during a step would lower its peak.
         free_memory()
         _measure_together(workload, group, timed_steps)
+        if is_on_gpu and (cost := group[0].cost):
+            # What outlives the row, such as the caller's tensors and workspaces, is not its own.
+            # The gaps around those do count, since the row fills them before it reserves more.
+            free_memory()
+            cost.total -= torch.cuda.memory_allocated()
 
 
 def _yardstick(workload: Workload, stock: Contender) -> Yardstick:
@@ -148,14 +168,6 @@ def _yardstick(workload: Workload, stock: Contender) -> Yardstick:
                 message = 'The stock model does not fit in the GPU. Give smaller samples.'
                 raise UsageError(message) from error
         workload = replace(workload, batch_size=max(2, (workload.batch_size or 0) // 2))
-
-
-def _results_of(result: Result, workload: Workload) -> list[Results]:
-    with entered(result.contender, workload) as model:
-        found = first_and_settled(workload, model, result.contender.first_steps)
-        result.outcomes = result.outcomes or outcomes(model)
-        result.converted = sum(isinstance(layer, ActivatedNorm) for layer in model.modules())
-    return found
 
 
 def _yardsticks(workload: Workload, trial: Trial) -> Iterator[Yardstick]:
@@ -174,26 +186,41 @@ def _yardsticks(workload: Workload, trial: Trial) -> Iterator[Yardstick]:
         yield _yardstick(replace(workload, dtype=dtype), stock)
 
 
-def _compare(workload: Workload, trial: Trial) -> None:
-    for yardstick in _yardsticks(workload, trial):
-        for result in trial.others:
-            if not result.is_broken:
-                free_memory()
-                with _noting_failure(result):
-                    result.agreements += yardstick.judge(_results_of(result, yardstick.workload))
+def _compare(result: Result, yardstick: Yardstick) -> None:
+    free_memory()
+    with _noting_failure(result):
+        with _model_of(result, yardstick.workload) as model:
+            found = first_and_settled(yardstick.workload, model, result.contender.first_steps)
+        del model  # Judging may run the stock model again.
+        result.agreements += yardstick.judge(found)
 
 
 @quietly()
 def run_trial(
-    workload: Workload, stock: Contender, others: Sequence[Contender], timed_steps: int = 0
+    workload: Workload,
+    stock: Contender,
+    others: Sequence[Contender],
+    timed_steps: int = 0,
+    on_result: Callable[[Result], None] | None = None,
 ) -> Trial:
+    """With ``on_result`` each row is finished before the next begins, so none takes turns."""
     trial = Trial(Result(stock), list(map(Result, others)))
-    measure(workload, [trial.stock, *trial.others], timed_steps)
+    measure(workload, [trial.stock] if on_result else [trial.stock, *trial.others], timed_steps)
     if trial.stock.is_broken:
         cure = ' Try it in float32.' * (workload.dtype != torch.float32)
         cure += ' Try it uncompiled.' * (stock.compile is not None)
         raise UsageError(f'The stock model cannot train: {trial.stock.failure}.{cure}')
-    _compare(workload, trial)
+    if on_result:
+        on_result(trial.stock)
+    yardsticks = list(_yardsticks(workload, trial))
+    for result in trial.others:
+        if on_result:
+            measure(workload, [result], timed_steps)
+        for yardstick in yardsticks:
+            if not result.is_broken:
+                _compare(result, yardstick)
+        if on_result:
+            on_result(result)
     return trial
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from mmcv.cnn import ConvWS2d
+from support import virtual_card
 from support.backends import needs_gpu
 from support.truth import error
 from torch import nn
@@ -72,7 +73,8 @@ def worst_error_under_ddp(rank, conv, make_optimiser, options, device):
     ids=['plain', 'find_unused', 'ConvWS2d', 'fused', 'fused_bucket_view'],
 )
 def test_gradients_and_updates_under_ddp_are_stocks(ranks, conv, make_optimiser, options, device):
-    if make_optimiser is FUSED_ADAM and device == 'cpu' and torch.__version__ < '2.4':
+    is_on_a_cpu = device == 'cpu' or virtual_card.IS_RUNNING
+    if make_optimiser is FUSED_ADAM and is_on_a_cpu and torch.__version__ < '2.4':
         pytest.skip('fused optimisers run on a CPU from torch 2.4')
     group = ranks(2, 'gpu' if device == 'cuda' else 'gloo')
     assert max(group.run(worst_error_under_ddp, conv, make_optimiser, options, device)) < 1e-3

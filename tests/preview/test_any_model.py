@@ -1,6 +1,8 @@
 """``mmsyncnorm.preview_model``, and how the preview measures and chooses."""
 
 import copy
+import inspect
+import itertools
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -9,7 +11,6 @@ import pytest
 import torch
 from mmcv.cnn import ConvModule
 from mmengine.runner import turn_on_activation_checkpointing
-from support import tape
 from torch import nn
 
 import mmsyncnorm
@@ -18,10 +19,10 @@ from mmsyncnorm.preview import contenders
 from mmsyncnorm.preview.agreement import Agreement
 from mmsyncnorm.preview.any_model import workload_of_model
 from mmsyncnorm.preview.choice import Preview, choose
-from mmsyncnorm.preview.measure import allocated, largest_that_fits
-from mmsyncnorm.preview.report import config_line, describe
+from mmsyncnorm.preview.measure import allocated, largest_that_fits, median_and_spread
+from mmsyncnorm.preview.report import config_line, describe, python_line
+from mmsyncnorm.preview.table import row_of
 from mmsyncnorm.preview.trial import Cost, Result, Trial, find_largest_batch, run_trial
-from mmsyncnorm.replay.recording import Recording
 
 CPU = torch.device('cpu')
 preview = partial(mmsyncnorm.preview_model, steps=1)
@@ -46,6 +47,35 @@ def test_the_last_line_can_be_run(capsys):
     preview(model := network(), torch.randn(4, 3, 9, 9))
     exec(capsys.readouterr().out.splitlines()[-1].strip())
     assert type(model[1]).__module__.startswith('mmsyncnorm')
+
+
+@pytest.mark.parametrize('values', list(itertools.product([False, True], repeat=4)))
+def test_the_line_does_what_the_hook_does(values):
+    options = dict(zip(contenders.HOOK_DEFAULTS, values, strict=True))
+    pasted, hooked = network(), network()
+    with (
+        mock.patch('mmsyncnorm.fuse', autospec=True) as in_the_line,
+        mock.patch('mmsyncnorm.openmmlab.hook.fuse', autospec=True) as in_the_hook,
+    ):
+        exec(python_line(options), {'mmsyncnorm': mmsyncnorm, 'model': pasted})
+        mmsyncnorm.FuseNormHook(**options).prepare(hooked)
+    found = []
+    for model, fuse in ((pasted, in_the_line), (hooked, in_the_hook)):
+        call = inspect.signature(fuse).bind(*fuse.call_args.args, **fuse.call_args.kwargs)
+        call.apply_defaults()
+        assert call.args[0] is model
+        found.append((call.args[1:], type(model[1]), model[1].channels_last, model[1].keep_layout))
+    assert found[0] == found[1]
+
+
+def test_the_spread_is_of_the_middle_times():
+    assert median_and_spread([2.0]) == (2.0, None)
+    assert median_and_spread([1, 9, *[10] * 7, 11, 500]) == pytest.approx((10, 0.2))
+
+
+def test_stock_in_channels_last_gives_that_layout():
+    contenders.stock(CPU, False, channels_last=True).prepare(model := network())
+    assert model(torch.randn(2, 3, 9, 9)).is_contiguous(memory_format=torch.channels_last)
 
 
 def test_a_fused_model_is_compared_with_torchs_layers():
@@ -209,7 +239,8 @@ def test_a_batch_that_only_ours_fits_is_compared_on_fewer_samples():
     for result in (trial.stock, *trial.others):
         find_largest_batch(workload, result)
     output = describe(Preview(trial, *choose(trial), True, False), config_line)
-    assert trial.agrees and "stock  it does not fit in the GPU's memory" in output
+    assert trial.agrees
+    assert row_of(trial.stock, None, 5) == "stock  it does not fit in the GPU's memory"
     assert 'fits is 5 for stock and 11 for ours' in output and 'where stock does not' in output
 
 
@@ -226,18 +257,6 @@ def test_graphs_are_tried_only_on_a_card_and_uncompiled():
 
     assert graphs('cuda', None) == [False] * 4 + [True] * 4
     assert not any(graphs('cpu', None) + graphs('cuda', {}))
-
-
-@pytest.mark.parametrize('sync', [False, True])
-def test_a_row_with_graphs_is_timed_and_compared_while_it_replays(sync):
-    stages = [ConvModule(3, 3, 3, norm_cfg={'type': 'BN'}) for _ in range(4)]
-    workload = workload_of_model(nn.Sequential(*stages), torch.randn(4, 3, 16, 16), CPU)
-    contender, real = contenders.ours(graphs=True, channels_last=True, sync=sync), Recording.serve
-    spy = mock.patch.object(Recording, 'serve', autospec=True, side_effect=real)
-    with tape.as_a_card(), contenders.in_a_group_of_one(CPU), spy as serve:
-        assert run_trial(workload, contenders.stock(CPU, False), [contender], 7).agrees
-    # The last of the first steps replays too, both when it is measured and when it is compared.
-    assert serve.call_count == (1 + 1 + 7) + (1 + 1)
 
 
 @pytest.mark.parametrize('sync', [False, True])

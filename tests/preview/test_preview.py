@@ -1,5 +1,6 @@
 """``python -m mmsyncnorm CONFIG``."""
 
+import io
 import re
 import sys
 from unittest import mock
@@ -10,7 +11,6 @@ from mmcv.cnn import ConvModule
 from mmengine import Config
 from mmengine.model import BaseModel
 from mmengine.registry import HOOKS, MODELS
-from support.backends import needs_gpu
 from support.commands import ROOT, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,6 +20,7 @@ from mmsyncnorm.__main__ import main
 from mmsyncnorm.exchange.ranks import LayerExchange
 from mmsyncnorm.fusion.recompute import FromNorm
 from mmsyncnorm.ops.native import NativePasses
+from mmsyncnorm.preview import trial
 from mmsyncnorm.preview.agreement import Yardstick, verdict_of
 from mmsyncnorm.preview.any_model import workload_of_model
 from mmsyncnorm.preview.contenders import stock
@@ -103,13 +104,40 @@ def agrees(model, *shape, **options):
 def test_it_reports_savings_norms_and_agreement(preview, options):
     output = preview(*options)
     assert 'Norms: 6 found, 6 converted, 5 fused.' in output and '2 fused with add + relu' in output
-    assert re.search(r'1 left: .*prelu.*\n +stem.bn\n', output)
+    assert '1 left, such as stem.bn: ' in output
     assert 'Ours agrees with stock.' in output and 'No labels can be made up' in output
     assert ('bfloat16 gradients' in output) == ('--amp' in options)
     layout = ', channels_last=True' * ('--channels-last' in options)
     assert len(table_of(output)) == (3 if layout else 5)
     assert 25 < held_saving(output, f'ours{layout}') < 60
     assert held_saving(output, f'ours, recompute=False{layout}') < 15
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_each_row_is_printed_before_the_next_is_measured(preview, capsys):
+    printed, real = [], trial.measure
+
+    def measure(*arguments):
+        printed.append(capsys.readouterr())
+        real(*arguments)
+
+    with mock.patch.object(trial, 'measure', measure):
+        last = preview('--steps', 3)
+    assert [len(table_of(each.out)) for each in printed] == [0, 1, 1, 1, 1]
+    assert re.search(r'^ours.*  \d+\.\d +[-+]\d+% +\d+% .* yes$', last, re.MULTILINE)
+    assert 'spread' in printed[0].out and not any(each.err for each in printed)
+
+
+def test_a_terminal_shows_which_row_is_running(preview, monkeypatch):
+    monkeypatch.setenv('TERM', 'xterm')
+    with mock.patch('sys.stderr', Terminal()) as terminal:
+        output = preview('--channels-last')
+    assert all(name in terminal.getvalue() for name in table_of(output))
+    assert len(table_of(output)) == 3 and '\x1b' not in output
 
 
 def test_the_last_line_can_be_pasted_into_the_config(preview, config):
@@ -165,7 +193,7 @@ def test_the_runners_checkpointing_is_on_in_every_row(preview):
 def test_a_model_that_needs_labels_gives_its_features(preview):
     output = preview('--cfg-options', 'model.needs_labels=True')
     assert 'runs extract_feat' in output and '6 converted, 4 fused' in output
-    assert re.search(r'1 left: it has not run\n +head.1.bn\n', output)
+    assert '1 left, such as head.1.bn: it has not run' in output
 
 
 def test_statistics_that_a_checkpoint_moves_twice_are_no_disagreement(preview):
@@ -275,14 +303,6 @@ def test_bad_input_gets_an_error(preview, config, text, options, message):
 def test_bad_options_are_refused(argv):
     with pytest.raises(SystemExit, match='2'):
         main(argv)
-
-
-@needs_gpu
-@pytest.mark.parametrize('options', [(), ('--amp',)])
-def test_a_card_tries_graphs_and_finds_the_largest_batch(config, capsys, options):
-    assert main([str(config), '--shape', '4', '3', '64', '64', *options]) == 0
-    output = capsys.readouterr().out
-    assert len(table_of(output)) == 9 and 'The largest batch that fits is' in output
 
 
 @pytest.mark.slow

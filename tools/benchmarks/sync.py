@@ -21,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import mmsyncnorm
 from mmsyncnorm.compat.sync_batch_norm import AlwaysSyncBatchNorm
-from mmsyncnorm.exchange import ranks
+from mmsyncnorm.exchange import groups, ranks
 from mmsyncnorm.exchange.deferred_check import DeferredAllReduce
 from mmsyncnorm.functional import AllReduce
 
@@ -123,14 +123,14 @@ def without_back_end(settings: Settings) -> list[Row]:
     variant = (2, 16, 8, 8), torch.float32, 'channels-first'
     x, dy = draw(*variant, settings).requires_grad_(), draw(*variant, settings)
     norm = partial(mmsyncnorm.NaiveSyncBatchNorm2d, 16, activation='relu', device=x.device)
-    ours, local = (nn.Sequential(*(norm() for _ in range(10))) for _ in range(2))
     with ExitStack() as stack:
         if not dist.is_initialized():
             dist.init_process_group('fake', store=FakeStore(), rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
-        group = dist.new_group(backend='fake')
-        for layer in ours:
-            layer.process_group = group
+        group = groups.checked(dist.new_group(backend='fake'))
+        ours, local = (
+            nn.Sequential(*(norm(process_group=each) for _ in range(10))) for each in (group, None)
+        )
         with ranks.exchanging_alone():
             shared = ranks.group_exchange(group)
         assert shared is not None

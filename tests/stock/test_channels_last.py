@@ -54,7 +54,8 @@ RTMDET = *SMALL_RTMDET, 'train_cfg = dict(max_epochs=1, val_interval=9, dynamic_
 def test_a_runner_on_two_ranks_gets_the_same_gradients(ranks, small_config, package, name, lines):
     path = small_config(package, stock_path(name))
     append(path, *lines, "work_dir += '/run'", 'val_cfg = val_dataloader = val_evaluator = None')
-    expected, found = (ranks(2).run(gradients_in_a_run, path, each)[0] for each in (False, True))
+    group = ranks(2, 'gpu' if torch.cuda.is_available() else 'gloo')  # The Runner chooses so.
+    expected, found = (group.run(gradients_in_a_run, path, each)[0] for each in (False, True))
     # Rounding moves RTMDet's second step by 8e-4, and misplaced values move a gradient by 1.
     assert len(found) == 2 and max(map(error, found, expected)) < 1e-2
 

@@ -72,7 +72,8 @@ class _Target:
 
 def take_group(layer: Any) -> Any:
     """Return a layer's process group, and remove what another package kept for it."""
-    group = getattr(layer, 'process_group', None)
+    sync_group = getattr(layer, 'sync_group', None)
+    group = sync_group.group if sync_group else getattr(layer, 'process_group', None)
     if classes.synchronising_mode(layer):
         group = vars(layer).get('group', group)
         for name in ('process_group', 'group', 'group_size', 'stats_mode'):
@@ -91,14 +92,17 @@ def _convert_like_for_like(layer: Any, row: Row) -> None:
         layer.stands_for_sync_bn = mode == 'N'  # mmdet3d's layers are no SyncBatchNorm.
 
 
-def synchronise(layer: Any, group: Any = None) -> None:
-    """Make one of our batch layers share its statistics, unless it does so already."""
+def synchronise(layer: Any, group: Any) -> None:
+    """Make one of our batch layers equal to one big batch over the ranks of ``group``."""
     if not layer.sync:
         layer.sync = layer.stands_for_sync_bn = True
     if layer.sync_group is None:
         ours = classes.parts_of(layer).ours
         classes.change_class(layer, classes.SYNCHRONISED.get(ours, ours))
-        layer.sync_group, layer.stands_for_sync_bn = SyncGroup(group), True
+        layer.stands_for_sync_bn = True
+    if layer.sync_group is None or layer.sync_group.group is not group:
+        layer.sync_group = SyncGroup(group)
+    layer.stats_mode = 'N'
 
 
 def make_local(layer: Any) -> None:
@@ -160,8 +164,7 @@ def convert(
         elif not isinstance(layer, ActivatedNorm) and (is_synced or not target):
             _convert_like_for_like(layer, row)
         if is_synced:
-            synchronise(layer)
-            layer.stats_mode = 'N'
+            synchronise(layer, take_group(layer))
         if isinstance(layer, ActivatedNorm):
             layer.keep_layout |= bool(keep_layout)
             layer.keep_dtype |= bool(keep_dtype)

@@ -99,6 +99,30 @@ def test_a_layer_that_the_converter_keeps_is_synchronised(ranks, name, options):
     )
 
 
+def regrouped_on_a_rank(rank, name, options, xs):
+    own = [torch.distributed.new_group([member]) for member in range(2)][rank]
+    model, found = nn.Sequential(LAYERS[name](3, **options)), []
+    for group in (own, None, own):
+        found.append(nn.SyncBatchNorm.convert_sync_batchnorm(model, group)(xs[rank]).detach())
+    return *found, convert(model, sync=True)(xs[rank]).detach()
+
+
+@pytest.mark.parametrize(
+    'name, options',
+    [
+        *((name, {}) for name in BATCH_TYPES),
+        ('naiveSyncBN2d', {'stats_mode': 'rank'}),
+        ('encodingSyncBN', {'sync': False}),
+    ],
+)
+def test_the_converter_gives_one_big_batch_over_its_group(ranks, name, options):
+    xs, truth = torch.randn(5, 3, 2, 2).split([1, 4]), nn.BatchNorm2d(3).double()
+    alone, together = torch.cat([truth(x.double()) for x in xs]), truth(torch.cat(xs).double())
+    found = zip(*ranks(2).run(regrouped_on_a_rank, name, options, xs))
+    for shards, expected in zip(found, (alone, together, alone, alone), strict=True):
+        assert error(torch.cat(shards), expected) < 1e-5
+
+
 def test_a_plain_layer_still_folds(x):
     model = block('naiveSyncBN2d', activation='none')
     expected = model(x)

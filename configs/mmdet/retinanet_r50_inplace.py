@@ -1,4 +1,4 @@
-# This layer needs no hook: it fuses the model's own ReLUs, and recomputes, by itself.
+# This layer needs no hook: it drops its output until backward by itself.
 _base_ = 'retinanet_r50_sync.py'
 custom_imports = dict(imports=['mmsyncnorm'])
 _base_.default_hooks.pop('fuse')

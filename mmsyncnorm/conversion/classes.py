@@ -12,7 +12,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from ..compat.modules import own_tensors
 from ..layers import batch_norm as batch
 from ..layers import instance_norm as instance
-from ..layers.abn import InPlaceABN, InPlaceABNSync
+from ..layers.abn import ABN, InPlaceABN, InPlaceABNSync
 from ..layers.base import ActivatedNorm
 from ..layers.deconv import SyncND
 from ..layers.group_norm import FusedGroupNorm
@@ -39,6 +39,7 @@ TABLE = (
 )
 ANY_BATCH = TABLE[-1]
 SYNCHRONISED = {row.local: row.synchronised for row in TABLE if row.synchronised} | {
+    ABN: InPlaceABNSync,
     InPlaceABN: InPlaceABNSync,
     SelfFusingABN: SelfFusingABNSync,
 }

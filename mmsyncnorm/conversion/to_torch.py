@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from operator import itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch.nn.modules.conv import _ConvNd
 
 from ..activations import ACTIVATIONS, number_of
 from ..compat.hooks import swap_hooks_after_forward
-from ..compat.modules import children_of
+from ..compat.modules import children_of, parameters_of
 from ..layers.base import ActivatedNorm
-from ..layers.deconv import SyncND, SyncNDConv2d
+from ..layers.deconv import SyncND, SyncNDConv2d, SyncNDLinear
+from ..layers.whitening import Whitening
 from . import classes
 from .fusing import unfuse
 
@@ -23,6 +25,21 @@ _TELL_DIMENSIONS = _ConvNd, nn.Linear, nn.Flatten
 
 def activation_module(layer: ActivatedNorm) -> nn.Module:
     return ACTIVATIONS[number_of(layer.activation)].module(layer.activation_param)
+
+
+def _activation_settings(layer: ActivatedNorm) -> dict[str, Any]:
+    """inplace_abn's blocks read these from their norm, to choose their own activation."""
+    if 'activation' not in vars(layer) or 'source_dimensions' in vars(layer):
+        return {}  # The layer was torch's, which has none.
+    param = layer.activation_param
+    return {'activation': layer.activation, 'activation_param': param, 'slope': param}
+
+
+def _keep_settings(old: nn.Module, new: nn.Module) -> None:
+    """Let a block go on reading ``num_features``, ``eps`` and the like from what stands there."""
+    for name, value in vars(old).items():
+        if isinstance(value, (int, float, str, tuple, NoneType)) and not hasattr(new, name):
+            vars(new)[name] = value
 
 
 def _likely_dimensions(modules: list[nn.Module], position: int) -> int:
@@ -60,6 +77,8 @@ def _split_off_activation(layer: ActivatedNorm) -> nn.Sequential:
     vars(norm).pop('forward', None)
     pair = nn.Sequential(norm, activation_module(layer))
     pair.training = pair[1].training = layer.training
+    # Not registered, or the state dict would hold them twice.
+    vars(pair).update(parameters_of(layer))
     # These hooks saw the activated output. Those before forward may prune the weight.
     swap_hooks_after_forward(pair, norm)
     return pair
@@ -86,16 +105,20 @@ def revert(model: nn.Module) -> nn.Module:
             if is_tied or not classes.has_known_forward(layer):
                 print_log(f'revert left {path}: it has its own forward.', 'current')
                 continue
+            settings, norm = _activation_settings(layer), layer
             if layer.has_activation:
                 pair = replacements[layer] = _split_off_activation(layer)
-                layer = pair[0]
-            _make_plain(layer, partial(_likely_dimensions, modules, position))
-        elif isinstance(layer, SyncNDConv2d) and not layer.training:
+                norm = pair[0]
+            _make_plain(norm, partial(_likely_dimensions, modules, position))
+            vars(replacements.get(layer, layer)).update(settings)
+        elif isinstance(layer, (SyncNDConv2d, SyncNDLinear)) and not layer.training:
             replacements[layer] = layer.fold()
         elif isinstance(layer, SyncND) and not layer.training and nearby:
             replacements[layer] = layer.fold(nearby)
-        elif isinstance(layer, (SyncND, SyncNDConv2d)):
+        elif isinstance(layer, Whitening):
             print_log(f'revert left {path}: it folds only in eval, on images.', 'current')
+    for old, new in replacements.items():
+        _keep_settings(old, new)
     for parent in modules:
         children = children_of(parent)
         children.update({name: replacements.get(child, child) for name, child in children.items()})

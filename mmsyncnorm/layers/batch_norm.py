@@ -1,11 +1,14 @@
 """Batch norm over one rank's samples, or over those of every rank."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..core.custom_operators import entry_point
 from ..exchange.groups import Group
+from .abn import save_with_signed_weight
 from .base import ActivatedBatchNorm, process_group_property
 
 
@@ -16,6 +19,8 @@ class LocalBatchNorm(ActivatedBatchNorm):
         activation: Runs in the same kernel: ``'relu'``, ``'silu'`` and so on.
         activation_param: The leaky slope (0.01), or ELU's alpha (1).
     """
+
+    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,
@@ -66,11 +71,13 @@ class SynchronisedBatchNorm(ActivatedBatchNorm):
     Args:
         process_group: The ranks that share statistics. Defaults to all.
         stats_mode: With ``'N'`` every element counts once. With ``'rank'`` every rank that has
-            data counts once and the running variance is biased, as in mmdet3d.
+            data counts once and the running variance is biased, as in mmdet3d. detectron2's name
+            for that is ``''``.
     """
 
     process_group = process_group_property
     forward = entry_point(ActivatedBatchNorm.forward)
+    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,
@@ -88,7 +95,7 @@ class SynchronisedBatchNorm(ActivatedBatchNorm):
         activation: str = 'none',
         activation_param: float | None = None,
     ) -> None:
-        mode = {'n': 'N', 'rank': 'rank'}.get(str(stats_mode).lower())
+        mode = {'n': 'N', 'rank': 'rank', '': 'rank'}.get(str(stats_mode).lower())
         if mode is None:
             raise ValueError(
                 f"Unknown stats_mode {stats_mode!r}. Use 'N' to count every element once, or "

@@ -1,6 +1,7 @@
-"""Network deconvolution: a convolution over whitened patches, and a whitening norm."""
+"""Network deconvolution: a convolution and a linear layer over whitened input, and a norm."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,26 +19,52 @@ from ..whitening.sampling import Sampling
 from .whitening import Device, Whitening, is_in_a_graph, positive_int, without_autocast
 
 Pair = int | tuple[int, int]
+NORM_TYPES = 'none', 'l1norm', 'layernorm', 'groupnorm'
+MOST_SCALING_GROUPS = 16  # The original's, which its checkpoints depend on.
 
 
 class PerSampleScaling(nn.Module):
-    """What :class:`SyncNDConv2d` does first, for a folded layer to keep."""
+    """What a layer's ``norm_type`` does first, for the folded layer to keep."""
 
-    def __init__(self, norm_type: str, eps: float) -> None:
+    block, sample_dims = 1, 3
+
+    def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.norm_type, self.eps = norm_type, eps
+        self.norm_type, self.eps = layer.norm_type, layer.eps
+        self.block, self.sample_dims = layer.block, layer.sample_dims
 
     def forward(self, x: Tensor) -> Tensor:
-        return scale_samples(x, self.norm_type, self.eps).to(x.dtype)
+        return scale_samples(x, self).to(x.dtype)
 
 
-def scale_samples(x: Tensor, norm_type: str, eps: float) -> Tensor:
-    if norm_type == 'none' or x.numel() == 0:
+def scale_samples(x: Tensor, layer: Any) -> Tensor:
+    """A sample is the last ``layer.sample_dims`` axes."""
+    if layer.norm_type == 'none' or x.numel() == 0:
         return x
-    x, axes = x.to(torch.promote_types(x.dtype, torch.float32)), (-3, -2, -1)
-    if norm_type == 'l1norm':
-        return x / (x.abs().mean(axes, keepdim=True) + eps)
-    return (x - x.mean(axes, keepdim=True)) / (x.std(axes, keepdim=True) + eps)
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    shape, axes = x.shape, tuple(range(-layer.sample_dims, 0))
+    if layer.norm_type == 'l1norm':
+        return x / (x.abs().mean(axes, keepdim=True) + layer.eps)
+    if layer.norm_type == 'groupnorm':
+        x, groups = x.flatten(-layer.sample_dims), min(layer.block, MOST_SCALING_GROUPS)
+        if x.size(-1) % groups or x.size(-1) == groups:
+            raise ValueError(
+                f"norm_type='groupnorm' cannot cut a sample of {x.size(-1)} values into {groups} "
+                "equal groups of 2 or more. Use a smaller block, or norm_type='layernorm'."
+            )
+        x, axes = torch.unflatten(x, -1, (groups, -1)), (-1,)
+    x = (x - x.mean(axes, keepdim=True)) / (x.std(axes, keepdim=True) + layer.eps)
+    return x.reshape(shape)
+
+
+def _checked_norm_type(norm_type: str) -> str:
+    if str(norm_type).lower() not in NORM_TYPES:
+        raise ValueError(f'Unknown norm_type {norm_type!r}. Use one of {NORM_TYPES}.')
+    return str(norm_type).lower()
+
+
+def _shared_block(block: int, channels: int) -> int:
+    return channels if positive_int('block', block) > channels else math.gcd(block, channels)
 
 
 def _per_axis(name: str, given: Pair | tuple[int, ...], least: int) -> tuple[int, ...]:
@@ -49,9 +76,14 @@ def _per_axis(name: str, given: Pair | tuple[int, ...], least: int) -> tuple[int
     return values[0], values[-1]
 
 
-def _with_weights(convolution: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
-    convolution.weight, convolution.bias = nn.Parameter(weight), nn.Parameter(bias)
-    return convolution.eval()
+def _folded(layer: Whitening, plain: nn.Module, weight: Tensor, bias: Tensor) -> nn.Module:
+    """Give the plain layer its parameters, and put the whitening layer's scaling before it."""
+    dtype = (layer.running_mean if layer.weight is None else layer.weight).dtype
+    plain.weight = nn.Parameter(weight.reshape(plain.weight.shape).to(dtype))  # type: ignore[arg-type]
+    plain.bias = nn.Parameter(bias.to(dtype))
+    if getattr(layer, 'norm_type', 'none') == 'none':
+        return plain.eval()
+    return nn.Sequential(PerSampleScaling(layer), plain).eval()
 
 
 class SyncNDConv2d(Whitening, nn.Conv2d):
@@ -67,9 +99,12 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         block: How many channels are whitened together. With groups, each group is.
         sampling_stride: The statistics use one window in this many, on each axis.
         freeze: Measure statistics in only ``freeze_iter`` of every ``10 * freeze_iter`` calls.
-        norm_type: Scales each sample first: ``'none'``, ``'l1norm'`` or ``'layernorm'``.
+        norm_type: Scales each sample first: ``'l1norm'``, ``'layernorm'`` or ``'groupnorm'``.
         process_group: The ranks that share statistics. Defaults to all.
+        sync: Without it, each rank and replica uses its own statistics.
     """
+
+    sample_dims = 3
 
     def __init__(
         self,
@@ -92,27 +127,23 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         process_group: Group = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        sync: bool = True,
     ) -> None:
         if isinstance(padding, str):
             raise ValueError(
                 f'padding={padding!r} is not supported. Give it as a number or a pair.'
             )
-        self.norm_type = str(norm_type).lower()
-        if self.norm_type not in ('none', 'l1norm', 'layernorm'):
-            raise ValueError(
-                f"Unknown norm_type {norm_type!r}. Use 'none', 'l1norm' or 'layernorm'."
-            )
+        self.norm_type = _checked_norm_type(norm_type)
         geometry = kernel_size, stride, padding, dilation
         super().__init__(
             in_channels, out_channels, *geometry, groups, bias, device=device, dtype=dtype
         )
-        if positive_int('block', block) > in_channels or groups > 1:
-            self.block = in_channels // groups
-        else:
-            self.block = math.gcd(block, in_channels)
+        self.block = _shared_block(block, in_channels) if groups == 1 else in_channels // groups
         size = self.block * math.prod(self.kernel_size)
         shape = (size, size) if groups == 1 else (groups, size, size)
-        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group, device, dtype)
+        settings = eps, n_iter, momentum, sampling_stride, sync, process_group
+        self._set_up(shape, *settings, device, dtype)
         self.freeze, self.freeze_iter = freeze, positive_int('freeze_iter', freeze_iter)
         # Not a buffer: it is not saved, and stays on the host.
         self.counter = torch.zeros((), dtype=torch.int64, device='cpu')
@@ -193,7 +224,7 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         self._check(input, self.in_channels)
         with without_autocast(input):
             wide = self._widened(input)
-            x = scale_samples(wide, self.norm_type, self.eps)
+            x = scale_samples(wide, self)
             weight, bias = self._fold(weight, bias, *self._statistics(x, sampling))
             x, bias = self._centred(x, weight, bias, sampling.padding)
             arguments: list = [tensor.to(wide.dtype) for tensor in (x, weight, bias)]
@@ -208,10 +239,72 @@ class SyncNDConv2d(Whitening, nn.Conv2d):
         weight, bias = self._fold(self.weight, self.bias, *self._running(torch.float64))
         geometry = self.kernel_size, self.stride, self.padding, self.dilation, self.groups
         plain = nn.Conv2d(self.in_channels, self.out_channels, *geometry, device='meta')  # type: ignore[arg-type]
-        _with_weights(plain, weight.to(self.weight.dtype), bias.to(self.weight.dtype))
-        if self.norm_type == 'none':
-            return plain
-        return nn.Sequential(PerSampleScaling(self.norm_type, self.eps), plain).eval()
+        return _folded(self, plain, weight, bias)
+
+    def extra_repr(self) -> str:
+        return f'{super().extra_repr()}, block={self.block}, n_iter={self.n_iter}'
+
+
+class SyncNDLinear(Whitening, nn.Linear):
+    """A linear layer whose weight acts on whitened features. It is for training from scratch.
+
+    Each run of ``block`` adjacent features is one sample of the statistics. The other arguments
+    are those of ``nn.Linear`` and :class:`SyncNDConv2d`.
+    """
+
+    sample_dims = 1
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        eps: float = 1e-5,
+        n_iter: int = 5,
+        momentum: float = 0.1,
+        block: int = 512,
+        norm_type: str = 'none',
+        sync: bool = True,
+        process_group: Group = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.norm_type = _checked_norm_type(norm_type)
+        self.block = size = _shared_block(block, positive_int('in_features', in_features))
+        self._set_up((size, size), eps, n_iter, momentum, 1, sync, process_group, device, dtype)
+
+    def _whitening_weight(self, matrix: Tensor) -> Tensor:
+        return self.weight.to(matrix.dtype).reshape(-1, self.block) @ matrix[0]
+
+    @entry_point
+    def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Tensor) and input.dim() == 1:
+            return self.forward(input.unsqueeze(0)).squeeze(0)
+        check_input(input)
+        self._check(input.movedim(-1, 1), self.in_features)
+        with without_autocast(input):
+            wide = self._widened(input)
+            rows = scale_samples(wide, self).reshape(-1, self.block)
+            if self.training:
+                mean, matrix = self._measure(rows, Sampling(1, self.block, (), (), (), ()))
+            else:
+                mean, matrix = self._running(working_type(rows))
+            centred = (rows - mean.flatten()).to(wide.dtype).reshape(input.shape)
+            weight = self._whitening_weight(matrix).to(wide.dtype).view(self.weight.shape)
+            bias = None if self.bias is None else self.bias.to(wide.dtype)
+            if self.n_iter > MOST_ITERATIONS_IN_FLOAT32:
+                return F.linear(centred, weight, bias).to(input.dtype)
+        return F.linear(centred, weight, bias)
+
+    @torch.no_grad()
+    def fold(self) -> nn.Module:
+        """Return an ``nn.Linear`` equal to this layer in eval, behind its scaling if it has one."""
+        mean, matrix = self._running(torch.float64)
+        weight = self._whitening_weight(matrix)
+        offset = (weight @ mean[0]).view(self.out_features, -1).sum(1)
+        plain = nn.Linear(self.in_features, self.out_features, device='meta')
+        return _folded(self, plain, weight, -offset if self.bias is None else self.bias - offset)
 
     def extra_repr(self) -> str:
         return f'{super().extra_repr()}, block={self.block}, n_iter={self.n_iter}'
@@ -239,13 +332,15 @@ class SyncND(Whitening, nn.GroupNorm):
         process_group: Group = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        *,
+        sync: bool = True,
     ) -> None:
         most = min(positive_int('block', block), positive_int('num_features', num_features))
         size = next(size for size in range(most, 0, -1) if num_features % size == 0)
         super().__init__(num_features // size, num_features, eps, affine, device, dtype)
         self.num_features, self.block = num_features, size
-        shape = self.num_groups, size, size
-        self._set_up(shape, eps, n_iter, momentum, sampling_stride, process_group, device, dtype)
+        settings = eps, n_iter, momentum, sampling_stride, sync, process_group
+        self._set_up((self.num_groups, size, size), *settings, device, dtype)
 
     def _scaled(self, matrix: Tensor) -> Tensor:
         return matrix if self.weight is None else matrix * self.weight.view(-1, self.block, 1)
@@ -285,8 +380,7 @@ class SyncND(Whitening, nn.GroupNorm):
         bias = (0 if self.bias is None else self.bias) - (matrix @ mean).flatten()
         kind = getattr(nn, f'Conv{spatial_dims}d')
         plain = kind(channels, channels, 1, groups=self.num_groups, device='meta')
-        dtype = self.running_mean.dtype
-        return _with_weights(plain, matrix.reshape(plain.weight.shape).to(dtype), bias.to(dtype))
+        return _folded(self, plain, matrix, bias)
 
     def extra_repr(self) -> str:
         return f'{self.num_features}, eps={self.eps}, block={self.block}, n_iter={self.n_iter}'

@@ -1,4 +1,4 @@
-"""Batch norm over the replicas of ``nn.DataParallel``."""
+"""PyTorch-Encoding's batch norms: over the replicas of ``nn.DataParallel``, and over ranks."""
 
 from typing import Any
 
@@ -10,11 +10,13 @@ from ..activations import activation_name
 from ..core.custom_operators import entry_point
 from ..core.inversion import Inversion
 from ..core.replicas import normalize_replica
+from ..exchange.groups import Group
 from ..exchange.replicas import Replicated
 from ..log import warn_once
 from ..ops import State
-from .abn import InPlaceABN
+from .abn import InPlaceABN, save_with_signed_weight
 from .base import ActivatedBatchNorm, process_group_property
+from .batch_norm import NaiveSyncBatchNorm
 
 
 class EncodingSyncBatchNorm(Replicated, ActivatedBatchNorm, nn.BatchNorm2d, _BatchNorm):
@@ -33,6 +35,7 @@ class EncodingSyncBatchNorm(Replicated, ActivatedBatchNorm, nn.BatchNorm2d, _Bat
     process_group = process_group_property
     slope: Any = InPlaceABN.slope
     _inversion: Any = InPlaceABN._inversion
+    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,
@@ -73,3 +76,17 @@ class EncodingSyncBatchNorm(Replicated, ActivatedBatchNorm, nn.BatchNorm2d, _Bat
 
     def extra_repr(self) -> str:
         return f'{super().extra_repr()}, sync={self.sync}, inplace={self.inplace}'
+
+
+class DistSyncBatchNorm(NaiveSyncBatchNorm, _BatchNorm):
+    """:class:`NaiveSyncBatchNorm` with its arguments in PyTorch-Encoding's order."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        process_group: Group = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, process_group=process_group, **options)

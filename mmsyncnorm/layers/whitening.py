@@ -1,4 +1,4 @@
-"""What the two whitening layers share: their buffers, and how the statistics are pooled."""
+"""What the whitening layers share: their buffers, and how the statistics are pooled."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,7 +16,12 @@ from ..exchange.replicas import Replicated
 from ..exchange.total import total_of
 from ..log import warn_once
 from ..ops.passes import check_size
-from ..whitening import custom_operators, statistics, working_type
+from ..whitening import (
+    custom_operators,
+    statistics,
+    warn_if_the_runner_lacks_the_hook,
+    working_type,
+)
 from ..whitening.functions import Moments, Whiten
 from ..whitening.newton_schulz import MOST_ITERATIONS, MOST_ITERATIONS_IN_FLOAT32
 from ..whitening.sampling import Sampling
@@ -55,6 +60,8 @@ class Whitening(Layer, Replicated):
     weight: Any
     running_mean: Tensor
     running_cov_isqrt: Tensor
+    sync = True
+    calls_averaged: Tensor | None = None  # While `recalibrate` runs, it replaces the momentum.
 
     def _set_up(
         self,
@@ -63,6 +70,7 @@ class Whitening(Layer, Replicated):
         n_iter: int,
         momentum: float,
         sampling_stride: int,
+        sync: bool,
         process_group: Group,
         device: Device,
         dtype: torch.dtype | None,
@@ -84,7 +92,7 @@ class Whitening(Layer, Replicated):
             )
         self.eps, self.n_iter, self.momentum = eps, n_iter, momentum
         self.sampling_stride = positive_int('sampling_stride', sampling_stride)
-        self.process_group = process_group
+        self.sync, self.process_group = sync, process_group
         matrix = torch.empty(matrix_shape, device=device, dtype=dtype)
         self.register_buffer('running_mean', matrix.new_empty(matrix.numel() // max(size, 1)))
         self.register_buffer('running_cov_isqrt', matrix)
@@ -136,10 +144,10 @@ class Whitening(Layer, Replicated):
             self.sync_group,
         )
         assert sync_group is not None
-        if is_compiling() and (is_distributed() or not is_exporting()):
+        if self.sync and is_compiling() and (is_distributed() or not is_exporting()):
             mean, matrix, total = custom_operators.whiten(x, self.weight, sync_group, settings)
         else:
-            if not x.is_meta and sync_group.exchange() is not None:
+            if self.sync and not x.is_meta and sync_group.exchange() is not None:
                 raise torch_operators.across_ranks_error()
             if sampling.count(x) == 1:
                 raise statistics.single_patch_error(x)
@@ -151,8 +159,7 @@ class Whitening(Layer, Replicated):
             is_frozen = is_frozen.to(x.device)
             is_usable = is_usable & ~is_frozen
             mean, matrix = old_mean.where(is_frozen, mean), old_matrix.where(is_frozen, matrix)
-        self._move_buffers(mean, matrix, is_usable)
-        return mean, matrix
+        return self._move_buffers(mean, matrix, is_usable)
 
     def _measure(self, x: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
         """Return the mean ``[populations, size, 1]`` and the matrix, and move the buffers."""
@@ -164,7 +171,8 @@ class Whitening(Layer, Replicated):
         )
         assert sync_group is not None
 
-        if sync_group.exchange() is not None:
+        warn_if_the_runner_lacks_the_hook()
+        if self.sync and sync_group.exchange() is not None:
             ordering.before_exchange()
 
         def offer() -> tuple[Tensor, int]:
@@ -172,26 +180,38 @@ class Whitening(Layer, Replicated):
 
         def combine(offers: list[tuple[Tensor, int]], moves: bool) -> list[tuple[Tensor, Tensor]]:
             parts = [sums for sums, _ in offers]
-            exchange = sync_group.exchange()
+            exchange = sync_group.exchange() if self.sync else None
             if exchange is None and sum(count for _, count in offers) == 1:
                 raise statistics.single_patch_error(x)
             total = total_of(parts, exchange, 'forward', self.weight)[0]
             mean, matrix = Whiten.apply(total, settings)
             if moves and not is_replaying():
                 real = self if self.original is None else self.original[0]
-                real._move_buffers(mean, matrix, total[-1] > 1)
+                mean, matrix = real._move_buffers(mean, matrix, total[-1] > 1)
             return [(mean.to(part.device), matrix.to(part.device)) for part in parts]
 
-        if self.replica_slot is None:
-            return combine([offer()], True)[0]
-        return self.replica_slot.meet(offer, combine, x)
+        slot = self.replica_slot
+        if slot is None or not self.sync:
+            return combine([offer()], slot is None or slot.number == 0)[0]
+        return slot.meet(offer, combine, x)
 
-    def _move_buffers(self, mean: Tensor, matrix: Tensor, is_usable: Tensor) -> None:
+    def _move_buffers(
+        self, mean: Tensor, matrix: Tensor, is_usable: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return the statistics to whiten this call's input with."""
         buffers = self.running_mean, self.running_cov_isqrt
+        calls = self.calls_averaged
+        momentum = self.momentum if calls is None else 1 / (calls + 1).to(mean.dtype)
         moved = [
-            old.to(new.dtype).lerp(new.detach().reshape(old.shape), self.momentum).to(old.dtype)
+            old.to(new.dtype).lerp(new.detach().reshape(old.shape), momentum).to(old.dtype)
             for old, new in zip(buffers, (mean, matrix))
         ]
         is_usable = is_usable & sum(new.sum(dtype=torch.float64) for new in moved).isfinite()  # type: ignore[union-attr]
         for old, new in zip(buffers, moved):
             old.copy_(torch.where(is_usable, new, old))
+        if calls is None:
+            return mean, matrix
+        calls += is_usable
+        # Later layers must measure what they will see in eval. A small batch that is whitened by
+        # its own statistics looks very different.
+        return self._running(mean.dtype)

@@ -11,6 +11,7 @@ from ..conversion import convert, fuse
 from ..conversion.layout import to_channels_last
 from ..exchange.ranks import confirm_order
 from ..replay import release
+from .recalibration import add_recalibration
 
 
 def _model_of(runner: Any) -> nn.Module:
@@ -22,7 +23,8 @@ class FuseNormHook(Hook):
     """Converts and fuses: ``default_hooks = dict(fuse=dict(type='mmsyncnorm.FuseNormHook'))``.
 
     It waits for the first loop. The Runner initialises the weights after ``before_run``, and
-    initialisers that go by a layer's class must still find the stock one.
+    initialisers that go by a layer's class must still find the stock one. A model with whitening
+    layers also validates and saves with recalibrated statistics.
 
     Args:
         recompute: Drop the norms' outputs until backward, and make them again there.
@@ -59,7 +61,11 @@ class FuseNormHook(Hook):
             self._prepared = self.prepare(_model_of(runner))
         release(_model_of(runner))
 
-    before_train = before_val = before_test
+    before_val = before_test
+
+    def before_train(self, runner: Any) -> None:
+        self.before_test(runner)
+        add_recalibration(runner, _model_of(runner))
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         confirm_order()

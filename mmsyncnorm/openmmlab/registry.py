@@ -12,7 +12,7 @@ from ..layers.batch_norm import (
     NaiveSyncBatchNorm2d,
     NaiveSyncBatchNorm3d,
 )
-from ..layers.deconv import SyncND, SyncNDConv2d
+from ..layers.deconv import SyncND, SyncNDConv2d, SyncNDLinear
 from ..layers.encoding import EncodingSyncBatchNorm
 from ..layers.group_norm import FusedGroupNorm
 from ..layers.instance_norm import FusedInstanceNorm1d, FusedInstanceNorm2d, FusedInstanceNorm3d
@@ -35,6 +35,7 @@ LAYERS: dict[str, type] = {
     'InstanceNorm3dNVFuser': FusedInstanceNorm3d,
     'SyncND': SyncND,
     'SyncNDConv2d': SyncNDConv2d,
+    'SyncNDLinear': SyncNDLinear,
 }
 
 

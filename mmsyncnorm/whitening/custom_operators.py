@@ -13,7 +13,7 @@ from ..compat.compiler import can_order_operators, is_compiling, is_exporting
 from ..core import custom_operators
 from ..core.compiled import has_other_ranks
 from ..exchange.ranks import SyncGroup, sync_group_of
-from . import statistics
+from . import statistics, warn_if_the_runner_lacks_the_hook
 from .sampling import Sampling
 from .statistics import Settings
 
@@ -33,6 +33,7 @@ def _settings(flat: tuple) -> Settings:
 
 
 def _forward(x: Tensor, anchor: Tensor | None, group: int, *flat: Any) -> tuple[Tensor, ...]:
+    warn_if_the_runner_lacks_the_hook()
     settings, exchange = _settings(flat), sync_group_of(anchor, group).exchange()
     with torch.autocast(x.device.type, enabled=False):
         total, centre = statistics.moments(x, settings)

@@ -104,6 +104,7 @@ def converted_on_a_rank(rank, model, xs, options):
         (nn.BatchNorm1d(3), {'sync': True}, True),
         (nn.BatchNorm1d(3), {'norm_cfg': {'type': 'inplaceABN'}, 'sync': True}, True),
         (InPlaceABN(3, activation='none'), {'sync': True}, True),
+        (mmsyncnorm.ABN(3, activation='none'), {'sync': True}, True),
         (mmsyncnorm.EncodingSyncBatchNorm(3, sync=False), {'sync': True}, True),
         (mmsyncnorm.NaiveSyncBatchNorm1d(3, stats_mode='rank'), {'sync': True}, True),
     ],

@@ -1,6 +1,8 @@
 """The in-place layers: right gradients whatever the weights and the model do, in less memory."""
 
 import copy
+import io
+import pickle
 from unittest import mock
 
 import pytest
@@ -9,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from benchmarks.models import STACK_NORMS, stack
 from mmcv.cnn import ConvModule, build_norm_layer
+from mmengine.runner.checkpoint import get_state_dict, weights_to_cpu
 from support import backends
 from support.truth import (
     ACTIVATIONS,
@@ -27,7 +30,8 @@ from support.truth import (
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from mmsyncnorm import InPlaceABN, InPlaceABNSync, functional
+import mmsyncnorm
+from mmsyncnorm import ABN, InPlaceABN, InPlaceABNSync, functional
 from mmsyncnorm.compat.tensors import lazy_clone
 from mmsyncnorm.core import inversion
 from mmsyncnorm.preview.measure import allocated
@@ -287,3 +291,102 @@ def test_only_the_sync_forms_pool_and_equal_batches_is_not_believed(ranks):
     )
     assert_matches(joined(pooled), expected, 1e-5)
     assert error(local[0], F.leaky_relu(torch_twin(layer, 3)(x[:2].double()))) < 1e-5
+
+
+@pytest.mark.parametrize('activation', ACTIVATIONS)
+def test_the_base_class_keeps_its_input(activation, caplog):
+    layer, x = randomised(ABN(4, activation=activation)), torch.randn(3, 4, 5)
+    check_step(layer, x)
+    assert not saves_output(layer, x) and not caplog.text
+    assert issubclass(InPlaceABN, ABN) and issubclass(InPlaceABNSync, ABN)
+
+
+def in_active_groups(rank, xs, steps):
+    model, found, groups = nn.Sequential(InPlaceABNSync(4, activation='identity')), [], []
+    for members in steps:
+        groups.append(mmsyncnorm.active_group(rank in members))
+        mmsyncnorm.set_active_group(model, groups[-1])
+        if rank in members:
+            found.append(step(model[0], xs[rank], xs[rank].sin())['dx'])
+        else:
+            found.append(torch.empty(0, 4))
+    assert groups[0] == groups[-1] and groups[1] is dist.group.WORLD and groups[2] is None
+    return found
+
+
+def test_only_active_ranks_take_part(ranks):
+    xs, steps = torch.randn(12, 4).split([3, 4, 5]), [(0, 2), (0, 1, 2), (), (1,), (1, 2), (0, 2)]
+    for members, shards in zip(steps, zip(*ranks(3).run(in_active_groups, xs, steps))):
+        if members:
+            x = torch.cat([xs[rank] for rank in members])
+            expected = expected_step(ABN(4, activation='identity'), x, x.sin())
+            assert error(torch.cat(shards), expected['dx']) < 1e-5
+    assert mmsyncnorm.active_group(True) is None
+
+
+class BlockThatReadsItsNorms(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.first, self.last = norm(4, activation='elu', activation_param=0.3), norm(4)
+        self.last.activation = 'identity'
+
+    def forward(self, x):
+        y = x + self.last(self.first(x)) * self.first.weight.view(self.first.num_features, 1)
+        if self.last.activation == 'identity' and self.first.activation == 'elu':
+            return F.elu(
+                y, self.first.activation_param + self.last.activation_param + self.first.eps
+            )
+
+
+@pytest.mark.parametrize('norm', [ABN, InPlaceABN, InPlaceABNSync, mmsyncnorm.FusedBatchNorm1d])
+def test_a_reverted_block_still_reads_its_norms(norm):
+    block, x = randomised(BlockThatReadsItsNorms(norm)), torch.randn(3, 4, 5, dtype=torch.float64)
+    expected, size = copy.deepcopy(block).double()(x), len(block.state_dict())
+    stored = pickle.dumps(mmsyncnorm.revert(block))
+    assert block.first.slope == 0.3 and block.last.slope == 0.01
+    assert b'mmsyncnorm' not in stored and len(block.state_dict()) == size
+    for same in (pickle.loads(stored), mmsyncnorm.convert(copy.deepcopy(block)), block):
+        assert error(same.double()(x), expected) < 1e-10
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize('counts_batches', [False, True], ids=['inplace_abn 1.0', '1.1'])
+@pytest.mark.parametrize(
+    'make, is_warned',
+    [
+        (InPlaceABN, True),
+        (InPlaceABNSync, True),
+        (lambda n: build_norm_layer({'type': 'inplaceABN', 'activation': 'elu'}, n)[1], True),
+        (lambda n: build_norm_layer({'type': 'inplaceABNSync'}, n)[1], False),
+        (ABN, False),  # inplace_abn's keeps the sign too.
+    ],
+)
+def test_negative_weights_that_may_be_inplace_abns(make, is_warned, counts_batches, caplog):
+    model = nn.Sequential(make(8), make(8))
+    state = randomised(nn.Sequential(nn.BatchNorm2d(8), nn.BatchNorm2d(8))).state_dict()
+    if not counts_batches:
+        del state['0.num_batches_tracked'], state['1.num_batches_tracked']
+    model.load_state_dict({key: value.abs() for key, value in state.items()})
+    assert not caplog.text
+    model.load_state_dict(state)
+    assert caplog.text.count('|weight| + eps') == is_warned
+    assert caplog.text.count('tools/convert_checkpoint.py') == is_warned
+    assert torch.equal(model[1].weight, state['1.weight'])
+
+
+@pytest.mark.parametrize(
+    'save', [nn.Module.state_dict, lambda m: weights_to_cpu(get_state_dict(m))]
+)
+@pytest.mark.parametrize(
+    'name', ['InPlaceABNSync', 'FusedBatchNorm2d', 'NaiveSyncBatchNorm', 'EncodingSyncBatchNorm']
+)
+def test_our_own_negative_weights_load_quietly(name, save, caplog):
+    ours = randomised(nn.Sequential(getattr(mmsyncnorm, name)(8)))
+    for source, target in ((ours, nn.Sequential(InPlaceABN(8))), (ours[0], InPlaceABN(8))):
+        target.load_state_dict(through_a_file(save(source)))
+    nn.BatchNorm2d(8).load_state_dict(through_a_file(save(ours[0])))
+    assert ours[0].weight.min() < 0 and not caplog.text

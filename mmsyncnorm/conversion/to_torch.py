@@ -105,12 +105,12 @@ def revert(model: nn.Module) -> nn.Module:
             if is_tied or not classes.has_known_forward(layer):
                 print_log(f'revert left {path}: it has its own forward.', 'current')
                 continue
-            settings, norm = _activation_settings(layer), layer
+            settings, attributes = _activation_settings(layer), vars(layer)
             if layer.has_activation:
                 pair = replacements[layer] = _split_off_activation(layer)
-                norm = pair[0]
-            _make_plain(norm, partial(_likely_dimensions, modules, position))
-            vars(replacements.get(layer, layer)).update(settings)
+                layer, attributes = pair[0], vars(pair)
+            _make_plain(layer, partial(_likely_dimensions, modules, position))
+            attributes.update(settings)
         elif isinstance(layer, (SyncNDConv2d, SyncNDLinear)) and not layer.training:
             replacements[layer] = layer.fold()
         elif isinstance(layer, SyncND) and not layer.training and nearby:

@@ -8,6 +8,7 @@ import torch
 from benchmarks.resnet import resnet
 from mmcv.cnn import ConvModule, fuse_conv_bn
 from mmengine.model import convert_sync_batchnorm, revert_sync_batchnorm
+from support.backends import needs_torchscript
 from support.models import assert_same_training, onnx_output
 from support.truth import error, randomised
 from torch import nn
@@ -253,8 +254,17 @@ def test_a_layer_of_any_dimensions_reverts_to_one(before, after, shape, dimensio
     x = torch.randn(shape)
     expected, stored = model(x), pickle.dumps(revert(model))
     assert names(model)[len(before)] == f'BatchNorm{dimensions}d' and b'mmsyncnorm' not in stored
-    for same in (pickle.loads(stored), torch.jit.script(model), convert(copy.deepcopy(model))):
+    for same in (pickle.loads(stored), convert(copy.deepcopy(model))):
         assert error(same(x), expected) < 1e-5
+
+
+@needs_torchscript
+@pytest.mark.parametrize('activation', ['none', 'elu'])
+@pytest.mark.parametrize('shape', [(3, 4), (3, 4, 2, 2), (3, 4, 2, 2, 2)])
+def test_a_reverted_layer_scripts(activation, shape):
+    model, x = randomised(nn.Sequential(InPlaceABN(4, activation=activation))), torch.randn(shape)
+    expected = model(x)
+    assert error(torch.jit.script(revert(model))(x), expected) < 1e-5
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from mmcv.cnn import ConvModule, fuse_conv_bn, get_model_complexity_info
 from mmengine.model import convert_sync_batchnorm, initialize, revert_sync_batchnorm
 from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval_for_single_model
 from mmengine.registry import MODELS
+from support.backends import needs_torchscript
 from support.truth import error, randomised
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -132,6 +133,13 @@ def test_a_plain_layer_still_folds(x):
     assert error(fuse_conv_bn(model)(x), expected) < 1e-5 and type(model.bn) is nn.Identity
 
 
+@needs_torchscript
+def test_a_trace_may_replace_its_layer():
+    model = block('naiveSyncBN2d')
+    model.bn = traced = torch.jit.trace(model.bn, torch.randn(2, 4, 3, 3))
+    assert model.bn is traced
+
+
 def test_only_a_replacement_made_from_the_layer_is_refused():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -139,7 +147,6 @@ def test_only_a_replacement_made_from_the_layer_is_refused():
         lambda _: nn.SyncBatchNorm(4),
         lambda _: nn.Identity(),
         checkpoint_wrapper,
-        lambda layer: torch.jit.trace(layer, torch.randn(2, 4, 3, 3)),
         revert,
     ):
         model = block('naiveSyncBN2d')
@@ -161,6 +168,7 @@ def test_mmengines_initialisers_find_each_layer(name):
     assert layer.weight.tolist() == [0.5] * 4
 
 
+@needs_torchscript  # Importing fvcore calls it.
 @pytest.mark.parametrize('norm_cfg', [None, *({'type': name} for name in BATCH_TYPES)])
 def test_fvcores_precise_statistics(norm_cfg):
     precise_bn = pytest.importorskip('fvcore.nn.precise_bn')

@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from support import backends
 from support.truth import assert_unchanged, error, randomised, snapshot
 from torch import nn
 
@@ -106,6 +107,16 @@ def test_eval_then_equals_training_and_nothing_else_changes():
     mean = model[4].running_mean.clone()
     model[4].train()(x)
     assert error(model[4].running_mean, mean.lerp(x.mean((0, 2, 3)), 0.1)) < 1e-10
+
+
+@backends.needs_gpu
+def test_a_gpus_random_stream_stays():
+    model, batches = nn.Sequential(SyncND(4)).double(), batches_of(2)
+    on_gpu, before = copy.deepcopy(model).cuda(), torch.cuda.get_rng_state()
+    on_gpu.register_forward_hook(lambda _, __, y: torch.rand_like(y))
+    recalibrate(on_gpu, batches), recalibrate(model, batches)
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert error(on_gpu[0].running_cov_isqrt, model[0].running_cov_isqrt) < 1e-10
 
 
 def test_an_error_changes_nothing():

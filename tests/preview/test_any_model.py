@@ -90,10 +90,10 @@ def test_a_fused_model_is_compared_with_torchs_layers():
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.norm = nn.Embedding(9, 8), nn.BatchNorm1d(8)
+        self.words, self.norm = nn.Embedding(9, 8), nn.Sequential(nn.BatchNorm1d(8), nn.ReLU())
 
     def forward(self, tokens, mask, scale=1.0):
-        return {'scores': self.norm(self.words(tokens).mT).relu() * mask * scale}
+        return {'scores': self.norm(self.words(tokens).mT) * mask * scale}
 
 
 @pytest.mark.parametrize('as_keywords', [False, True])

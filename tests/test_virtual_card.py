@@ -66,6 +66,11 @@ def test_tensors_on_two_devices_do_not_mix():
         torch.ones(2, device='cuda') + torch.ones(2)
 
 
+def test_memory_runs_out():
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        torch.empty(2**42, dtype=torch.uint8, device='cuda')
+
+
 # In a process of its own, since a failed capture leaves torch's generator and allocator in it.
 CAPTURE_WAITS = """
 import torch

@@ -6,6 +6,7 @@ if [[ $# == 0 ]]; then
   echo "usage: $0 COMMAND..." >&2
   exit 2
 fi
+unset PYTHONDONTWRITEBYTECODE  # Modules are compiled when first imported, not when installed.
 root=$(cd "$(dirname "$0")/.." && pwd)
 export PYTHONPATH=$root:$root/tests${PYTHONPATH:+:$PYTHONPATH}
 exec "${PYTHON:-python}" -m support.virtual_card.launch "$@"

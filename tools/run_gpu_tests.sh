@@ -4,6 +4,7 @@
 set -euo pipefail
 if [[ -n ${PYTHON:-} ]]; then
   cd "$(dirname "$0")/.."
+  export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 else
   source "$(dirname "$0")/setup_env.sh" test,models
   export PYTHON=python REQUIRE_OPENMMLAB=1

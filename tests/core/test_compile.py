@@ -127,6 +127,12 @@ def test_inductor_with_changing_shapes(families, device):
     compare(one_of_each(families).to(device), inputs, dynamic=True)
 
 
+@backends.needs_gpu
+def test_one_graph_on_a_card_without_inductor():
+    x = torch.randn(3, 4, 7, 9, device='cuda')
+    compare(one_of_each(ON_KERNELS).cuda(), [x], backend='aot_eager')
+
+
 def test_every_family_with_changing_shapes():
     inputs = [torch.randn(shape) for shape in [(3, 4, 7, 9), (5, 4, 11, 8)]]
     compare(one_of_each(), inputs, backend='aot_eager', dynamic=True)

@@ -6,7 +6,7 @@
 
 launch.py       builds the libraries, and starts a command with them
 startup/        calls attach.py in each Python process, once it has imported torch
-cuda/           the runtime, the driver, NVRTC and NCCL. Our own kernels run in ../emulation
+cuda/           the runtime, the driver, NVRTC, NVML and NCCL. Our kernels run in ../emulation
 aten/           runs torch's CPU kernels in place of its CUDA kernels
 operators.py    those of torch's operators that have no CPU kernel
 

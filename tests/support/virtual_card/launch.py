@@ -21,12 +21,13 @@ def compile_libraries(folder):
     flags = ['-std=c++20', f'-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}']
     flags += [f'-isystem{headers}' for headers in (TORCH / 'include', *NVIDIA_HEADERS)]
     flags += [f'-I{KERNEL_SOURCES}']
-    compiler = HERE / 'cuda/nvrtc.cpp'
-    cuda = sorted(set(HERE.glob('cuda/*.cpp')) - {compiler})
+    nvrtc, nvml = HERE / 'cuda/nvrtc.cpp', HERE / 'cuda/nvml.cpp'
+    cuda = sorted(set(HERE.glob('cuda/*.cpp')) - {nvrtc, nvml})
     builds.shared_library(folder / 'libcuda.so.1', *flags, *cuda, '-Wl,-soname,libcuda.so.1')
     # mmsyncnorm looks for NVRTC where NVIDIA's wheels put it, on Python's path.
     major = torch.version.cuda.split('.')[0]
-    builds.shared_library(folder / f'nvidia/virtual/lib/libnvrtc.so.{major}', *flags, compiler)
+    builds.shared_library(folder / f'nvidia/virtual/lib/libnvrtc.so.{major}', *flags, nvrtc)
+    builds.shared_library(folder / 'libnvidia-ml.so.1', *flags, nvml)
     linked = f'-L{TORCH / "lib"}', '-ltorch_cpu', '-ltorch_cuda', '-lc10', '-lc10_cuda'
     builds.shared_library(folder / 'aten.so', *flags, HERE / 'aten/kernels.cpp', *linked)
 
@@ -59,6 +60,7 @@ def main(command):
         PYTHON=sys.executable,
     )
     prepend('LD_PRELOAD', folder / 'libcuda.so.1')
+    prepend('LD_LIBRARY_PATH', folder)
     prepend('PYTHONPATH', folder, HERE / 'startup')
     prepend('PATH', Path(sys.executable).parent)
     os.execvp(command[0], command)

@@ -77,7 +77,7 @@ void reduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclR
 thread_local std::vector<Work> grouped;
 
 ncclResult_t submit(ncclComm_t comm, cudaStream_t stream, Work work) {
-  if (!comm->name.empty()) return enqueue(stream, work) ? ncclUnhandledCudaError : ncclSuccess;
+  if (!comm->is_in_one_process) return enqueue(stream, work) ? ncclUnhandledCudaError : ncclSuccess;
   grouped.push_back(work);
   return ncclSuccess;
 }

@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string>
 
 namespace virtual_card {
 
@@ -33,10 +32,10 @@ struct Board {
 
 // NCCL's handle points to this.
 struct ncclComm {
-  std::string name;  // Of the shared memory. Empty if all ranks are in this process.
   int size, rank;
   virtual_card::Board* board;
-  long barriers = 0, splits = 0;
+  bool is_in_one_process = false;
+  long barriers = 0;
   std::atomic<bool> is_aborted = false;
 
   void barrier() {

@@ -3,7 +3,6 @@
 #include <nccl.h>
 #include <sys/mman.h>
 
-#include <random>
 #include <utility>
 #include <vector>
 
@@ -13,15 +12,24 @@ using namespace virtual_card;
 
 namespace {
 
-ncclResult_t join(ncclComm_t* comm, const std::string& name, int size, int rank) {
+// A board is an anonymous file, so a killed rank leaves nothing behind. Others open it by this
+// path.
+ncclUniqueId new_board() {
+  ncclUniqueId id{};
+  const int file = memfd_create("virtual card", MFD_CLOEXEC);
+  if (!ftruncate(file, sizeof(Board)))
+    snprintf(id.internal, sizeof id.internal, "/proc/%d/fd/%d", getpid(), file);
+  return id;
+}
+
+ncclResult_t join(ncclComm_t* comm, const ncclUniqueId& id, int size, int rank) {
   if (size > kMostRanks) return ncclInvalidArgument;
-  const int file = shm_open(name.c_str(), O_CREAT | O_RDWR, 0600);
-  if (file < 0 || ftruncate(file, sizeof(Board))) return ncclSystemError;
+  const int file = open(id.internal, O_RDWR);
+  if (file < 0) return ncclSystemError;
   void* board = mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
-  *comm = new ncclComm{name, size, rank, static_cast<Board*>(board)};
+  *comm = new ncclComm{size, rank, static_cast<Board*>(board)};
   (*comm)->barrier();
-  shm_unlink(name.c_str());
   return ncclSuccess;
 }
 
@@ -30,45 +38,44 @@ ncclResult_t join(ncclComm_t* comm, const std::string& name, int size, int rank)
 extern "C" {
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  *id = {};
-  snprintf(id->internal, sizeof id->internal, "/virtual-card-%d-%u", getpid(),
-           std::random_device()());
+  *id = new_board();
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
-  return join(comm, id.internal, size, rank);
+  return join(comm, id, size, rank);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t*) {
-  return join(comm, id.internal, size, rank);
+  return join(comm, id, size, rank);
 }
 
 ncclResult_t ncclCommInitAll(ncclComm_t* comms, int size, const int*) {
   Board* board = new Board();
-  for (int rank = 0; rank < size; ++rank) comms[rank] = new ncclComm{"", size, rank, board};
+  for (int rank = 0; rank < size; ++rank)
+    comms[rank] = new ncclComm{size, rank, board, /*is_in_one_process=*/true};
   return ncclSuccess;
 }
 
-// Ranks of one colour form a communicator, in the order of their keys.
+// Ranks of one colour form a communicator, in the order of their keys, on the last one's board.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t* part, ncclConfig_t*) {
   struct Request {
     int colour, key;
-  } own{colour, key};
+    ncclUniqueId board;
+  } own{colour, key, new_board()};
   std::vector<Request> all(comm->size);
   comm->gather(&own, all.data(), sizeof own);
-  ++comm->splits;
   *part = nullptr;
   if (colour == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
-  int size = 0, rank = 0;
+  int size = 0, rank = 0, last = 0;
   for (int peer = 0; peer < comm->size; ++peer) {
     if (all[peer].colour != colour) continue;
     ++size;
+    last = peer;
     if (std::pair(all[peer].key, peer) < std::pair(key, comm->rank)) ++rank;
   }
-  const auto name = comm->name + '-' + std::to_string(comm->splits) + '-' + std::to_string(colour);
-  return join(part, name, size, rank);
+  return join(part, all[last].board, size, rank);
 }
 
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) {

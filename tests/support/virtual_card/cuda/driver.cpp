@@ -23,7 +23,7 @@ using virtual_card::enqueue;
 
 namespace {
 
-enum Status { kSuccess = 0, kInvalidImage = 200, kInvalidContext = 201 };
+enum Status { kSuccess = 0, kInvalidImage = 200, kInvalidContext = 201, kNotSupported = 801 };
 
 // attach.py sets these. Each compiles what it returns, if that is not there yet.
 const char* (*emulation_path)();
@@ -85,6 +85,15 @@ PASS_ON(cuIpcCloseMemHandle)
 PASS_ON(cuIpcGetMemHandle)
 PASS_ON(cuMemAlloc_v2)
 PASS_ON(cuMemFree_v2)
+
+// For expandable segments. An older torch wants them to exist even where it uses none.
+int cuMemAddressFree() { return kNotSupported; }
+int cuMemAddressReserve() { return kNotSupported; }
+int cuMemCreate() { return kNotSupported; }
+int cuMemMap() { return kNotSupported; }
+int cuMemRelease() { return kNotSupported; }
+int cuMemSetAccess() { return kNotSupported; }
+int cuMemUnmap() { return kNotSupported; }
 
 int cuInit(unsigned) { return kSuccess; }
 

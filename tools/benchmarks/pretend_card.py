@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from mmsyncnorm.replay import card, recording, rehearsal
+from mmsyncnorm.replay import card
 
 
 @contextmanager
@@ -25,22 +25,4 @@ def pretend_card(graph: type, pool: Callable, reserved: Callable[[], int]) -> It
         **dict.fromkeys(('get_sync_debug_mode', 'set_sync_debug_mode'), lambda *_: 0),
     }
     with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(card, 'DEVICE_TYPE', 'cpu'):
-        yield
-
-
-class IdleGraph:
-    def replay(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    capture_begin = capture_end = replay
-
-
-@contextmanager
-def graphs_that_do_nothing() -> Iterator[None]:
-    """What is left of a step is the host's share. Its results mean nothing, so none is checked."""
-    with (
-        pretend_card(IdleGraph, int, int),
-        mock.patch.object(recording, 'without_ownership', torch.zeros_like),
-        mock.patch.object(rehearsal, '_agree', lambda *_: True),
-    ):
         yield

@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mmsyncnorm
-from mmsyncnorm.conversion.layout import to_channels_last
 from mmsyncnorm.preview import contenders
 from mmsyncnorm.preview.any_model import workload_of_model
 from mmsyncnorm.preview.contenders import Contender
@@ -89,7 +88,7 @@ def workload_named(name: str, dtype: torch.dtype, settings: Settings) -> tuple[W
 
 def local_and_laid_out(graphs: bool, model: nn.Module) -> None:
     contenders.make_local(model)
-    to_channels_last(model)
+    contenders.lay_out_weights(model)
     if graphs:
         mmsyncnorm.fuse(model, graphs=True)  # It has no layer of ours, so it only gains graphs.
 

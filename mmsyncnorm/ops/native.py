@@ -70,13 +70,14 @@ class NativePasses(Passes):
         sums: Tensor | None,
         state: StateFields,
         invertible: bool = False,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         stages = BOTH if sums is None and options.batch_statistics else MAP
         y = torch.empty_like(x)
         coefficients = self.new_coefficients(*self.coefficient_layouts[invertible])
         _C.forward(
             self.target, self.threads_or_stream(), stages, self.geometry, options, invertible,
-            sums, coefficients, x, y, None, state, False,
+            sums, coefficients, x, y, residual, state, False,
         )  # fmt: skip
         return y, coefficients
 

@@ -99,11 +99,12 @@ class Passes(ABC):
         sums: Tensor | None,
         state: State,
         invertible: bool = False,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the output and the coefficients, and move the buffers.
 
         Without sums, batch statistics are those of ``x`` alone. ``invertible`` adds the rows
-        that a backward from the output needs.
+        that a backward from the output needs. A residual is added before the activation.
         """
 
     def find_coefficients(

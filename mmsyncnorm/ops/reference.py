@@ -181,6 +181,7 @@ class ReferencePasses(Passes):
         sums: Tensor | None,
         state: State,
         invertible: bool = False,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         if options.batch_statistics:
             sums = self.moments(options, x) if sums is None else sums
@@ -194,7 +195,7 @@ class ReferencePasses(Passes):
         if invertible:
             rows += self.inverse_rows(options, variance.sqrt() * invstd, state)
         coefficients = torch.stack(rows).to(self.precision)
-        return self.repeat(options, x, coefficients, None), coefficients
+        return self.repeat(options, x, coefficients, residual), coefficients
 
     def centred(self, options: Options, saved: Saved) -> Tensor:
         """Return the input less its mean, or the unactivated output less the bias."""

@@ -69,8 +69,8 @@ def _results(bind: Bind, case: _Case, x: Tensor, dy: Tensor, residual: Tensor) -
     )
     passes, state = bind(x, options.per_sample), _new_state(options, x)
     sums = passes.moments(options, x) if case.is_synchronised else None
-    y, coefficients = passes.normalize(options, x, sums, state, from_output)
-    alone = passes.find_coefficients(options, x, sums, state)  # As fusion does before an add.
+    y, coefficients = passes.normalize(options, x, sums, state, from_output, added)
+    alone = passes.find_coefficients(options, x, sums, state)  # As a compiled layer does.
     repeated = passes.repeat(options, x, alone, added)
     saved = {
         'input': Saved(x, coefficients),

@@ -13,7 +13,6 @@ from support.passes import (
     batch_norm,
     check,
     group_norm,
-    normalize_and_add,
     random_state,
     truth,
 )
@@ -134,7 +133,7 @@ def test_frozen_gradients(name, param):
         state, residual = random_state(37, has_buffers=True), residual if adds else None
         _, dx, _, _, *others = truth(options, state, x, dy, residual)
         passes = passes_for(x, False)
-        y, coefficients = normalize_and_add(passes, options, x, None, state, residual)
+        y, coefficients = passes.normalize(options, x, None, state, False, residual)
         output = None if name == 'none' else y
         found = passes.frozen_gradients(options, coefficients, output, dy, adds)
         assert_close(found, [dx, *others], TOLERANCE[dtype], (dtype, adds))
@@ -163,7 +162,7 @@ def test_bad_options_are_refused_before_the_buffers_move(options, cause):
 def test_the_kernels_and_the_table_agree_on_when_the_output_is_enough(name, param):
     options, x = batch_norm(name, param), torch.randn(2, 6, 5)
     passes = passes_for(x, False)
-    y, coefficients = normalize_and_add(passes, options, x, None, State(), x)
+    y, coefficients = passes.normalize(options, x, None, State(), False, x)
     for backward in (
         lambda: passes.gradients(options, Saved(x, coefficients, output=y), x, (None, None)),
         lambda: passes.frozen_gradients(

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import backends
-from support.passes import normalize_and_add
 
 from mmsyncnorm.activations import ACTIVATIONS, NUMBERS
 from mmsyncnorm.core import second_order
@@ -41,7 +40,7 @@ def with_torch(norm, options, x, weight, bias, residual=None):
 
 def forward(options, x, weight, bias, residual=None):
     passes = passes_for(x, options.per_sample)
-    y, coefficients = normalize_and_add(passes, options, x, None, State(weight, bias), residual)
+    y, coefficients = passes.normalize(options, x, None, State(weight, bias), False, residual)
     if residual is not None and ACTIVATIONS[options.activation].output_is_enough(options[1]):
         return passes, y, Saved(x, coefficients, output=y)
     return passes, y, Saved(x, coefficients, residual=residual)

@@ -58,21 +58,13 @@ def assert_close(actual, expected, tolerance, case):
     assert all(found <= tolerance for found in errors), (errors, case)
 
 
-def normalize_and_add(passes, options, x, sums, state, residual):
-    """As fusion does before an add: first the coefficients, and later the map."""
-    if residual is None:
-        return passes.normalize(options, x, sums, state)
-    coefficients = passes.find_coefficients(options, x, sums, state)
-    return passes.repeat(options, x, coefficients, residual), coefficients
-
-
 def check(options, x, adds=False, in_stages=False, state=None):
     state = state or random_state(x.size(1))
     dy, residual = torch.randn_like(x), torch.randn_like(x) if adds else None
     expected = truth(options, state, x, dy, residual)
     passes = passes_for(x, options.per_sample)
     sums = passes.moments(options, x) if in_stages else None
-    y, coefficients = normalize_and_add(passes, options, x, sums, state, residual)
+    y, coefficients = passes.normalize(options, x, sums, state, False, residual)
     saved = Saved(x, coefficients, residual=residual)
     if adds and ACTIVATIONS[options.activation].output_is_enough(options.activation_param):
         saved = Saved(x, coefficients, output=y)

@@ -22,6 +22,7 @@ from benchmarks import (
     layers,
     models,
     report,
+    reserved,
     scaling,
     stock_models,
     sync,
@@ -51,13 +52,15 @@ SUITES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     'exchange': sync.alone,
     'stock': stock_models.stock_models,
     'full-size': stock_models.full_size,
+    'reserved': reserved.reserved,
     # These come last, since their profiler slows whatever runs after it on a GPU.
     'training-short': partial(training.steps, is_short=True),
     'training': training.steps,
 }
 # They stand for a GPU's host, where torch's layers wake no CPU threads.
 ON_ONE_THREAD = {'step', 'exchange'}
-BY_NAME_ONLY = {'stock', 'full-size', 'training-short', 'training'}  # They need mmseg and mmdet.
+# They need mmseg and mmdet.
+BY_NAME_ONLY = {'stock', 'full-size', 'reserved', 'training-short', 'training'}
 # Only at the last thread count: it plays no part in them, or they take minutes.
 RUN_ONCE = {'stack', 'compiled', 'whitening', 'scaling', 'traffic', 'step', 'sync', 'exchange'}
 RUN_ONCE |= BY_NAME_ONLY

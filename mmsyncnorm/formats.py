@@ -7,12 +7,15 @@ from typing import Any
 from torch import nn
 
 from . import fusion
-from .compat.hooks import remove_forward_hook
-from .conversion import fuse
+from .compat.compiler import is_compiling
+from .compat.modules import is_replica
+from .conversion.fusing import StoredHook, fuse
 from .exchange import ranks
+from .fusion.norm_fusion import is_fused
 from .layers.abn import InPlaceABN, InPlaceABNSync
 from .layers.base import Layer
 from .layers.self_fusing import SelfFusingABN, SelfFusingABNSync
+from .replay import replayer
 
 # These were ``_BatchNorm``s then, which `norm_eval` relies on.
 _NEW_CLASSES: dict[type, type] = {InPlaceABN: SelfFusingABN, InPlaceABNSync: SelfFusingABNSync}
@@ -42,11 +45,23 @@ def _fused_module(kind: type[nn.Module]) -> nn.Module:
     return module
 
 
-class _EndOfForward:
-    """Format 2's one hook on a fused model. Regions have taken its place."""
+class _FusesAtFirstCall(StoredHook):
+    """Formats 2 and 3 hung hooks on a fused model, and pickle tells no hook of its module."""
+
+    def __init__(self, *_: Any) -> None:
+        self.enter = self.leave = self  # Format 3's hooks were these two methods.
 
     def __call__(self, model: nn.Module, *_: Any) -> None:
-        remove_forward_hook(model, self)
+        if not (is_compiling() or is_replica(model)):
+            layers: Any = filter(is_fused, model.modules())
+            recomputes = any(layer.fusion.recomputes for layer in layers)
+            fuse(model, recomputes, graphs=isinstance(model.forward, replayer.GraphedForward))
+
+
+def _graphed_forward(model: nn.Module, own_forward: Any) -> replayer.GraphedForward:
+    forward = replayer.GraphedForward(recomputes=True)
+    forward.__setstate__((model, own_forward))
+    return forward
 
 
 def _add_module(name: str, **members: Any) -> None:
@@ -60,4 +75,7 @@ vars(ranks)['Peers'] = ranks.SyncGroup
 _add_module('fusion.runtime', _blank=_fused_module, Fusion=SimpleNamespace, defer=None)
 # Format 2.
 _add_module('fusion.layers', SelfFusingABN=SelfFusingABN, SelfFusingABNSync=SelfFusingABNSync)
-vars(fusion)['EndOfForward'] = _EndOfForward
+vars(fusion)['EndOfForward'] = _FusesAtFirstCall
+# Format 3.
+_add_module('fusion.region', Region=_FusesAtFirstCall)
+vars(replayer)['Replayer'] = _graphed_forward

@@ -11,7 +11,6 @@ from . import core
 from .activations import activation_name
 from .compat.compiler import is_compiling
 from .compat.tensors import base_of
-from .core import ordering
 from .core.checks import check_input, check_positions, make_options
 from .core.inversion import Inversion, Overwriting
 from .core.plan import FixedNorm
@@ -47,7 +46,6 @@ class AllReduce(torch.autograd.Function):
 
     @classmethod
     def apply(cls, tensor: Tensor) -> Tensor:
-        ordering.before_exchange()
         return super().apply(tensor)
 
     @staticmethod

@@ -11,6 +11,7 @@ from support.truth import error
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mmsyncnorm import InPlaceABNSync, revert
+from mmsyncnorm.replay.replayer import GraphedForward
 
 each_format = pytest.mark.parametrize('folder', BUILDERS)
 each_model = pytest.mark.parametrize(
@@ -49,14 +50,29 @@ def test_state_dicts(folder, name):
 @pytest.mark.parametrize('name', ['fused', 'recomputing'])
 def test_a_fused_model_is_still_fused(folder, name):
     model = load(folder, name, 'model')
-    assert fused_calls(model, torch.randn(2, 4, 6, 6), first_steps=2) == ['relu', 'add relu'] * 2
+    model(x := torch.randn(2, 4, 6, 6))  # Format 2 has a hook only for the end of a forward.
+    assert fused_calls(model, x) == ['relu', 'add relu'] * 2
     assert model[0].norm.fusion.recomputes == (name == 'recomputing')
     assert type(model) is torch.nn.Sequential
 
 
-def test_layers_that_fused_by_themselves_still_do():
-    model = load('format2', 'self_fusing', 'model')
-    assert fused_calls(model, torch.randn(2, 4, 6, 6), first_steps=2) == ['relu', 'add relu'] * 2
+@pytest.mark.parametrize('name', ['graphs', 'channels_last', 'not_yet_run'])
+def test_the_hooks_options_still_hold(name):
+    model = load('format3', name, 'model')
+    assert fused_calls(model, x := torch.randn(2, 4, 6, 6)) == ['relu', 'add relu'] * 2
+    assert model(x).is_contiguous() == (name != 'channels_last')
+    assert isinstance(model.forward, GraphedForward) == (name == 'graphs')
+
+
+@each_model
+def test_a_reverted_model_no_longer_needs_the_package(folder, name):
+    if name != 'layers':  # Whitening in training mode has no plain form.
+        assert b'mmsyncnorm' not in pickle.dumps(revert(load(folder, name, 'model')))
+
+
+@pytest.mark.parametrize('folder', ['format2', 'format3'])
+def test_layers_that_recomputed_by_themselves_still_do(folder):
+    assert load(folder, 'self_fusing', 'model')[0].norm.fusion.recomputes
 
 
 @each_format

@@ -10,25 +10,16 @@ from torch import Tensor
 from .private import missing_for_fusion, private
 
 _running_backward = private('_C._current_graph_task_id', lambda: -1)
-_running_node = private('_C._current_autograd_node')
 _has_forward_mode = private('_C._is_fwd_grad_enabled')
-# Autograd numbers each thread's nodes in the order of their making.
-next_node_number: Callable[[], int] = private('autograd._get_sequence_nr')
 # Recomputation hands saved tensors to hooks through these.
 private('_C._functions.ConvolutionBackward0._raw_saved_input')
 private('_C._FunctionBase._raw_saved_tensors')
 private('_C._autograd.SavedTensor.register_hooks')
 
 
-def is_replaying() -> bool:
+def is_in_backward() -> bool:
     """Whether this forward runs inside a backward, as activation checkpointing makes it do."""
     return _running_backward() != -1
-
-
-def running_node_number() -> int | None:
-    """That of the node whose backward this thread is in."""
-    node = _running_node()
-    return None if node is None else node._sequence_nr()
 
 
 def node_class(function: type[torch.autograd.Function]) -> Any:
@@ -85,26 +76,37 @@ saved_tensors_hooks: Callable[[], object] = (
 
 
 class Slot(NamedTuple):
-    """A node's two attributes for one tensor that it saves."""
+    """A tensor that a node saves, and the node's two attributes for it."""
 
+    name: str
     raw: str
     unpacked: str
-
-    @property
-    def holds_the_input(self) -> bool:
-        return self.unpacked == '_saved_self'
 
 
 def _saved_slots(kind: type) -> tuple[Slot, ...]:
     """Return the slots of a kind of node, the input's first."""
     if issubclass(kind, torch.autograd.function.BackwardCFunction):
         return ()
-    raw = [name for name in dir(kind) if name.startswith('_raw_saved_')]
-    raw.sort(key=lambda name: name not in ('_raw_saved_input', '_raw_saved_self'))
-    return tuple(Slot(name, name.removeprefix('_raw')) for name in raw)
+    names = [each.removeprefix('_raw_saved_') for each in dir(kind) if '_raw_saved_' in each]
+    names.sort(key=lambda name: name not in ('input', 'self'))
+    return tuple(Slot(name, f'_raw_saved_{name}', f'_saved_{name}') for name in names)
 
 
 saved_slots: Callable[[type], tuple[Slot, ...]] = cache(_saved_slots)
+
+
+@cache
+def _argument_names(kind: Any) -> list[str]:
+    saved = [name for name in dir(kind) if name.startswith('_saved_')]
+    return [
+        name for name in saved if not hasattr(kind, f'_raw{name}') and 'scalar_type' not in name
+    ]
+
+
+def saved_arguments(node: Any) -> dict[str, Any]:
+    """Return, by keyword, the arguments of the node's operator that are no tensors."""
+    names = _argument_names(node.__class__)
+    return {name.removeprefix('_saved_'): getattr(node, name) for name in names} if names else {}
 
 
 def peek(node: Any, slot: Slot) -> Any:
@@ -119,8 +121,8 @@ def peek(node: Any, slot: Slot) -> Any:
         return None
 
 
-def replace_saved(node: Any, slot: Slot | int, pack: Callable, unpack: Callable) -> None:
-    """Hand one saved tensor to hooks, unless others have it. A number is a custom function's."""
+def replace_saved(node: Any, slot: Slot | int, pack: Callable, unpack: Callable) -> bool:
+    """Hand one saved tensor to hooks, or return False. A number is a custom function's slot."""
     try:
         if isinstance(slot, int):
             node._raw_saved_tensors[slot].register_hooks(pack, unpack)
@@ -129,4 +131,5 @@ def replace_saved(node: Any, slot: Slot | int, pack: Callable, unpack: Callable)
             if not _SHOWS_HOOKS:
                 node.metadata[slot] = True
     except RuntimeError:
-        pass
+        return False
+    return True

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ..log import warn_once
 from .compiler import constant_when_compiling
+from .private import private
 
 TORCH_LIBRARY: str = torch._C.__file__
+autocast_off = private('_C._DisableAutocast')
 _AUTOCAST_TAKES_A_DEVICE = torch.__version__ >= '2.4'
 
 

@@ -15,7 +15,7 @@ _Class = TypeVar('_Class', bound=type)
 
 def ranks_by_group() -> dict[dist.ProcessGroup, dict[int, int]]:
     """Every process group that exists, with its members' global ranks as keys."""
-    return dist.distributed_c10d._world.pg_group_ranks
+    return dist.distributed_c10d._world.pg_group_ranks  # type: ignore[return-value]
 
 
 def timeout_of(group: dist.ProcessGroup) -> timedelta:

@@ -1,5 +1,6 @@
 """What replaying CUDA graphs needs of torch beyond its public calls."""
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache
 from operator import attrgetter
@@ -60,6 +61,12 @@ def autocast_now(device_type: str) -> Autocast:
     else:
         state = torch.get_autocast_gpu_dtype(), torch.is_autocast_enabled()
     return Autocast(device_type, *state, torch.is_autocast_cache_enabled())
+
+
+def nccl_waits_on_the_host() -> bool:
+    """A capture forbids that. Before torch 2.2 the variable has the shorter name."""
+    values = (os.environ.get(f'{prefix}NCCL_BLOCKING_WAIT', '') for prefix in ('TORCH_', ''))
+    return any(value.lower() in ('1', 'y', 'yes', 't', 'true') for value in values)
 
 
 @cache

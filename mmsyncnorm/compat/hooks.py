@@ -1,82 +1,40 @@
 """A module's hooks, which torch keeps in private tables."""
 
 import copy
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterable
 from operator import attrgetter
-from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as every_module
+from torch.utils.hooks import RemovableHandle
 
-# torch numbers hooks from 0 in each process, so a pickled number may be given out again.
-_OUR_KEY = -1
 _TABLES = '_forward_pre_hooks', '_forward_hooks', '_backward_pre_hooks', '_backward_hooks'
-_tables_of = attrgetter(*_TABLES)
-_global_tables_of = attrgetter(*(f'_global{name}' for name in _TABLES))
+GLOBAL_HOOKS: tuple[dict, ...] = attrgetter(*(f'_global{name}' for name in _TABLES))(every_module)
+# All that a call of a module may run besides its forward. With none of it, `any` gives False.
+hooks_of: Callable[[nn.Module], tuple] = attrgetter(*_TABLES, '_compiled_call_impl')
 
 
-def surround(module: nn.Module, enter: Callable, leave: Callable) -> None:
-    """``leave`` runs before the module's other hooks, and also when its forward raises."""
-    module._forward_pre_hooks[_OUR_KEY], module._forward_hooks[_OUR_KEY] = enter, leave
-    module._forward_hooks.move_to_end(_OUR_KEY, last=False)  # type: ignore[attr-defined]
-    module._forward_hooks_always_called[_OUR_KEY] = True
+def count_hooks_made() -> int:
+    """In this process, on modules and on tensors."""
+    return RemovableHandle.next_id
 
 
-def surrounding_hook(module: nn.Module) -> Any:
-    """Return the ``enter`` that was given to ``surround``, or None."""
-    return module._forward_pre_hooks.get(_OUR_KEY)
-
-
-def stop_surrounding(module: nn.Module) -> None:
-    tables = module._forward_pre_hooks, module._forward_hooks, module._forward_hooks_always_called
-    for table in tables:
-        table.pop(_OUR_KEY, None)
-
-
-def remove_forward_hook(module: nn.Module, hook: Callable) -> None:
-    for key in [key for key, each in module._forward_hooks.items() if each is hook]:
-        del module._forward_hooks[key]
-
-
-def _kinds(tables: tuple) -> tuple:
+def kinds_of_hooks(modules: Iterable[nn.Module]) -> tuple:
+    """Describe their hooks and the global ones. One made anew in each step stays the same."""
+    tables = *GLOBAL_HOOKS, *(getattr(module, name) for module in modules for name in _TABLES)
     return tuple(
         (position, getattr(hook, '__code__', type(hook)))
         for position, table in enumerate(tables)
-        for key, hook in table.items()
-        if key != _OUR_KEY
+        for hook in table.values()
     )
 
 
-def hooks_on(module: nn.Module) -> tuple:
-    """Describe the hooks that are not ours. One that is made anew in each step stays the same."""
-    return _kinds(_tables_of(module))
-
-
-def numbers_of_hooks(modules: list[nn.Module]) -> list:
-    """Changes with any hook of theirs or of all modules."""
-    tables = *chain.from_iterable(map(_tables_of, modules)), *_global_tables_of(every_module)
-    return [*chain.from_iterable(filter(None, tables))]
-
-
-def global_hooks() -> tuple:
-    return _kinds(_global_tables_of(every_module))
-
-
-def has_output_hooks(module: nn.Module) -> bool:
-    return bool(
-        len(module._forward_hooks) > (_OUR_KEY in module._forward_hooks)
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
-
-
-def has_hook_on_last_node(module: nn.Module) -> bool:
-    """``register_backward_hook`` hangs its hook on whichever node made the module's output."""
-    return bool(module._backward_hooks) and not module._is_full_backward_hook
+def remove_hooks_of_class(module: nn.Module, cls: type) -> None:
+    """Remove the forward hooks that are instances of a class."""
+    for table in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in table.items() if isinstance(hook, cls)]:
+            del table[key]
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def hook_numbers(module: nn.Module) -> tuple[int, ...]:

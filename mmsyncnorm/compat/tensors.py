@@ -1,6 +1,6 @@
 """A tensor's memory, version and class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
@@ -17,9 +17,15 @@ lazy_clone: Callable[[Tensor], Tensor] | None = (
     getattr(torch, '_lazy_clone', None) if torch.__version__ >= '2.4' else None
 )
 
+_NO_MEMORY = torch.empty(0, device='cpu')
 
-# True from a ``lazy_clone`` until anyone asks for a pointer to write through.
-is_copy_on_write: Callable[[Tensor], bool] = getattr(torch._C, '_is_cow_tensor', lambda _: False)
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (tuple, list, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -46,9 +52,16 @@ def has_plain_memory(gradient: Tensor) -> bool:
     return torch._C._has_storage(gradient) and not gradient._is_zerotensor()
 
 
-is_torch_function_enabled: Callable[[], bool] = private('_C._is_torch_function_enabled')
 subclasses_ignored: Any = private('_C.DisableTorchFunctionSubclass')
+dispatch_modes_ignored: Any = private('_C._DisableTorchDispatch')
 version_of: Callable[[Tensor], int] = attrgetter('_version')
+
+
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """Return an empty tensor whose version follows this one's."""
+    counter = tensor.detach()
+    counter.data = _NO_MEMORY
+    return counter
 
 
 def untracked_alias(tensor: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.modules.instancenorm import _InstanceNorm
 
+from ..compat.instance_forward import InstanceForward
 from ..compat.modules import own_tensors
 from ..layers import batch_norm as batch
 from ..layers import instance_norm as instance
@@ -128,7 +129,8 @@ def _holds_class_forward(layer: nn.Module, name: str) -> bool:
 
 def is_wrapped(layer: nn.Module) -> bool:
     """Whether the instance has a forward that is not just its class's."""
-    return 'forward' in vars(layer) and not _holds_class_forward(layer, 'forward')
+    is_fused = isinstance(vars(layer).get('forward'), InstanceForward)
+    return 'forward' in vars(layer) and not (is_fused or _holds_class_forward(layer, 'forward'))
 
 
 def has_known_forward(layer: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import has_torch_function, has_torch_function_unary
+from torch.overrides import has_torch_function
 
 from ..compat.compiler import (
     is_compiling,
@@ -28,7 +28,7 @@ def normalize(x: Tensor, state: State, norm: Norm) -> Tensor:
     if is_dynamo_compiling() or type(x) is not Tensor or x.is_meta or is_transformed():
         is_subclass = not is_compiling() and type(x) is not Tensor and isinstance(x, Tensor)
         if is_subclass and not is_wrapper(x):
-            return _normalize_subclass(x, state, norm)
+            return as_one_operation(x, None, lambda x, _: normalize(x, state, norm))
         return normalize_in_operators(x, state, norm)
     if not PLAIN_TYPES.issuperset(map(type, state)) and _must_see_operators(state):
         return normalize_in_operators(x, state, norm)
@@ -40,12 +40,6 @@ def _must_see_operators(state: State) -> bool:
     """Whether a parameter's class acts on torch's functions, as for per-sample gradients."""
     tensors = [t for t in state if type(t) not in PLAIN_TYPES and isinstance(t, Tensor)]
     return has_torch_function(tensors) or any(map(is_wrapper, tensors))
-
-
-def _normalize_subclass(x: Tensor, state: State, norm: Norm) -> Tensor:
-    if has_torch_function_unary(x):
-        return as_one_operation(x, lambda x: normalize(x, state, norm))
-    return normalize(x.as_subclass(Tensor), state, norm)
 
 
 def normalize_in_operators(x: Tensor, state: State, norm: Norm) -> Tensor:

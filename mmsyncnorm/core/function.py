@@ -70,11 +70,6 @@ class Call(NamedTuple):
 
     Attributes:
         inversion: Set, with its ``handle``, if the layer may keep its output in place of its input.
-        coefficients: Set if the statistics are done, and only the map is left.
-        into: A tensor that is to become the output.
-        earlier: Tensors that stand for the norm's own output and for its sum with the residual.
-            They become further outputs, so that a use of them leads to this one node, and to its
-            one exchange.
     """
 
     plan: Plan
@@ -82,12 +77,9 @@ class Call(NamedTuple):
     exchange: LayerExchange | None
     inversion: Inversion | None = None
     handle: Tensor | None = None
-    coefficients: Tensor | None = None
-    into: Tensor | None = None
-    earlier: tuple[Tensor | None, Tensor | None] | None = None
 
 
-_make_saved, _make_record = maker(Saved), maker(Record)
+_make_call, _make_saved, _make_record = maker(Call), maker(Saved), maker(Record)
 
 
 class Normalization(torch.autograd.Function):
@@ -100,13 +92,8 @@ class Normalization(torch.autograd.Function):
         residual: Tensor | None,
         call: Call,
     ) -> Any:
-        plan, state, exchange, inversion, handle, coefficients, into, earlier = call
-        if coefficients is None:
-            y, coefficients = plan.forward(x, state, exchange, inversion is not None)
-        else:
-            y = plan.passes.repeat(plan.options, x, coefficients, residual)
-        if into is not None:
-            into.data, y = y, into
+        plan, state, exchange, inversion, handle = call
+        y, coefficients = plan.forward(x, state, exchange, inversion is not None, residual)
         needs_input, needs_weight, needs_bias, needs_residual, _ = needs = ctx.needs_input_grad
         adds, trains = residual is not None, needs_weight or needs_bias
         works = FROM_INPUT
@@ -124,28 +111,27 @@ class Normalization(torch.autograd.Function):
             # The weight is there for autograd's check of versions.
             ctx.save_for_backward(x if kept is None else kept, None, residual, weight)
         ctx.record = _make_record((plan, state, exchange, coefficients, works, adds, handle))
-        # Fusion sets these later: the recipes that hold the input until backward, and the output
-        # if the model has written to it through `.data`.
-        ctx.recipes = ctx.written_output = None
+        # Fusion sets these later: what makes the output again, and the output if the model has
+        # written to it through `.data`.
+        ctx.recipe = ctx.written_output = None
         ctx.set_materialize_grads(False)
-        return y if earlier is None else (y, *earlier)
+        return y
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, dy: Tensor, *earlier: Tensor | None) -> tuple[Tensor | None, ...]:
-        record, needs = ctx.record, ctx.needs_input_grad
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        record = ctx.record
         is_plain = record.works == FROZEN and record.plan.options.activation == NONE
-        tensors = _NOTHING if is_plain else ctx.saved_tensors
+        tensors: Any = _NOTHING if is_plain else ctx.saved_tensors
         if ctx.written_output is not None:  # torch's activation would work from that.
             tensors = tensors[VALUES_SLOT], ctx.written_output, None, None
-            gradients = _differentiate_with_other_uses(record, needs, tensors, dy, *earlier)
-        elif dy is None or (earlier and (earlier[0] is not None or earlier[1] is not None)):
-            gradients = _differentiate_with_other_uses(record, needs, tensors, dy, *earlier)
-        else:
-            gradients = _differentiate(record, needs, tensors, dy)
-        while ctx.recipes:  # The graph outlives its backward.
-            ctx.recipes.pop().let_go()
-        return *gradients, None
+        ctx.recipe = None  # It holds the input, and the graph outlives its backward.
+        if dy is None:
+            if record.exchange is None:
+                return (None,) * 5
+            dy = torch.zeros_like(tensors[VALUES_SLOT])  # The other ranks may have a gradient.
+        dx, weight, bias, gated = _differentiate(record, ctx.needs_input_grad, tensors, dy)
+        return dx, weight, bias, gated if record.has_residual else None, None
 
 
 _NOTHING = (None,) * 4
@@ -153,7 +139,7 @@ _NOTHING = (None,) * 4
 
 def _kept(y: Tensor, plan: Plan) -> Tensor:
     """The model may overwrite an output that torch's own activation would not have saved."""
-    if plan.output_is_guarded:
+    if plan.activation_saves_output:
         return y
     if lazy_clone is None:
         warn_once('This torch has no copy-on-write tensors, so some outputs are copied.')
@@ -169,7 +155,8 @@ def _differentiate(record: Record, needs: Sequence[bool], tensors: Any, dy: Tens
         if not second_order.is_needed(dy):
             dy = passes.arrange(dy)
             return passes.frozen_gradients(options, coefficients, output, dy, has_residual)
-        gated = dy if output is None else _gate(record, tensors, dy)
+        gate: Any = ACTIVATIONS[options.activation].gate_by_output
+        gated = dy if output is None else gate(output.detach(), dy, options.activation_param)
         scale = coefficients[SCALE].view(-1, *[1] * (dy.dim() - 2))
         return gated * scale, None, None, gated if has_residual else None
     needs_input, needs_weight, needs_bias, _, _ = needs
@@ -180,60 +167,22 @@ def _differentiate(record: Record, needs: Sequence[bool], tensors: Any, dy: Tens
     return plan.backward(saved, passes.arrange(dy), exchange, types, needs_input)
 
 
-def _gate(record: Record, tensors: Any, dy: Tensor) -> Tensor:
-    """Multiply by the activation's derivative, outside the kernels."""
-    plan = record.plan
-    row, param = ACTIVATIONS[plan.options.activation], plan.options.activation_param
-    if tensors[OUTPUT_SLOT] is not None:
-        assert row.gate_by_output is not None
-        return row.gate_by_output(tensors[OUTPUT_SLOT].detach(), dy, param)
-    if torch.is_grad_enabled() and row.gate_by_output is None:
-        raise RuntimeError(
-            f"A fused norm's output was used both by {row.name} and elsewhere, so this step has no "
-            'second derivatives. Run the forward again: the norm is no longer fused.'
-        )
-    saved, plain = record.saved(tensors), plan.without_activation().options
-    with torch.no_grad():
-        z = plan.passes.repeat(plain, saved.values, record.coefficients, saved.residual)
-    return row.gate_by_input(z, dy, param)
-
-
-def _add(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
-
-
-def _differentiate_with_other_uses(
-    record: Record,
-    needs: Sequence[bool],
-    tensors: Any,
-    dy: Tensor | None,
-    grad_plain: Tensor | None = None,
-    grad_sum: Tensor | None = None,
-) -> Gradients:
-    plan = record.plan
-    grad_residual = _add(None if dy is None else _gate(record, tensors, dy), grad_sum)
-    total = _add(grad_residual, grad_plain)
-    if total is None:
-        if record.exchange is None:
-            return None, None, None, None
-        total = torch.zeros_like(tensors[VALUES_SLOT])  # The other ranks may have a gradient.
-    plain = record._replace(plan=plan.without_activation(), has_residual=False)
-    dx, weight, bias, _ = _differentiate(
-        plain, needs, (tensors[VALUES_SLOT], None, None, None), total
-    )
-    return dx, weight, bias, grad_residual if record.has_residual else None
-
-
 apply = direct_apply(Normalization)
 
 
 def apply_plan(
-    x: Tensor, plan: Plan, state: State, exchange: LayerExchange | None, inversion: Inversion | None
+    x: Tensor,
+    plan: Plan,
+    state: State,
+    exchange: LayerExchange | None,
+    inversion: Inversion | None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """Run a layer with no help from fusion."""
+    """A residual, in the input's layout, is added before the activation."""
     if not torch.is_grad_enabled():
-        return plan.forward(x, state, exchange, False)[0]
+        return plan.forward(x, state, exchange, False, residual)[0]
     handle = None
     if inversion is not None:
         inversion, handle = inverting.offer(inversion, x, state, plan.options)
-    return apply(x, state.weight, state.bias, None, Call(plan, state, exchange, inversion, handle))
+    call = _make_call((plan, state, exchange, inversion, handle))
+    return apply(x, state.weight, state.bias, residual, call)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..activations import ACTIVATIONS, LEAKY_RELU, NONE
-from ..compat.autograd import direct_apply, is_replaying, saved_tensors_hooks
+from ..compat.autograd import direct_apply, is_in_backward, saved_tensors_hooks
 from ..compat.devices import is_capturing
 from ..compat.tensors import base_of, lazy_clone, version_of
 from ..host_copy import host_reads_allowed
@@ -119,7 +119,7 @@ class Inversion:
         kind = y.device, y.dtype, options.eps, slope
         self.evidence = Evidence(references, coefficients[INVSTD], kind)
         # A checkpoint replays with the parameters of its forward, while backward passes go by.
-        first = int(is_replaying())
+        first = int(is_in_backward())
         if earlier is None or earlier.kind != kind or (self.stamp or ())[first:] != stamp[first:]:
             self._judged_together.add(self)
             # A replica's weight, or one that is computed, is new at every call.

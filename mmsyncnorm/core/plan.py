@@ -1,20 +1,19 @@
 """What a call needs besides its tensors, worked out once for each kind of input and of layer."""
 
 from collections.abc import Hashable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..activations import ACTIVATIONS, NONE
-from ..compat.autograd import is_replaying
+from ..activations import ACTIVATIONS
+from ..compat.autograd import is_in_backward
 from ..exchange.ranks import LayerExchange, SyncGroup
 from ..log import warn_once
 from ..ops import Options, Passes, Saved, State, passes_for
 from ..ops.options import Gradients, GradientTypes
 from ..ops.passes import BackwardPart, two_pass_gradients
-from . import ordering
 from .checks import check_input, check_state, single_value_error
 from .inversion import Inversion
 
@@ -65,51 +64,42 @@ class Plan:
     """Immutable, and shared by all layers and inputs of one kind.
 
     Args:
-        output_is_guarded: Whether torch's own activation would have saved its output, so that the
-            model cannot be one that overwrites it.
+        saves_output: For an activation taken over from the model, whether torch's would have saved
+            its output. If not, the model may overwrite that.
     """
 
     def __init__(
-        self, passes: Passes, description: Description, output_is_guarded: bool = False
+        self, passes: Passes, description: Description, saves_output: bool | None = None
     ) -> None:
         self.passes, self.description = passes, description
         self.options = options = description.options
         self.uses_all_state = description.uses_buffers and description.counts_batches
-        self.output_is_guarded = output_is_guarded
-        self.output_is_enough = ACTIVATIONS[options.activation].output_is_enough(
-            options.activation_param
-        )
+        is_enough = ACTIVATIONS[options.activation].output_is_enough(options.activation_param)
+        self.output_is_enough = is_enough and saves_output is not False
+        self.activation_saves_output = is_enough and saves_output is True
         self.needs_other_ranks = (
             passes.count == 1 and options.batch_statistics and not options.per_sample
         )
         self.sums_size = 2 * passes.stats + 2
         self._variants: dict[tuple, Plan] = {}
 
-    def _changed(self, output_is_guarded: bool, **changes: Any) -> 'Plan':
+    def _changed(self, saves_output: bool | None, **changes: Any) -> 'Plan':
         description = self.description._replace(options=self.options._replace(**changes))
-        return Plan(self.passes, description, output_is_guarded)
+        return Plan(self.passes, description, saves_output)
 
     def with_activation(self, activation: tuple[int, float, bool]) -> 'Plan':
-        """Takes its number, its parameter and ``output_is_guarded``."""
+        """Takes its number, its parameter and ``saves_output``."""
         plan = self._variants.get(activation)
         if plan is None:
-            number, param, is_guarded = activation
-            plan = self._changed(is_guarded, activation=number, activation_param=param)
+            number, param, saves_output = activation
+            plan = self._changed(saves_output, activation=number, activation_param=param)
             self._variants[activation] = plan
         return plan
-
-    def without_activation(self) -> 'Plan':
-        return self.with_activation((NONE, 0.0, False))
 
     @cached_property
     def on_one_rank(self) -> 'Plan':
         """One rank has plain batch norm's statistics in either stats_mode."""
-        return self._changed(False, rank_weighted=False)
-
-    @cached_property
-    def blank(self) -> Tensor:
-        """NaN in the output's shape, in the memory of one number."""
-        return _nan(self.passes.dtype, self.passes.device).expand(self.passes.shape)
+        return self._changed(None, rank_weighted=False)
 
     def exchange_moments(self, x: Tensor, exchange: LayerExchange) -> Tensor:
         envelope = exchange.envelope(self.sums_size, self.passes.device, 'forward')
@@ -117,11 +107,16 @@ class Plan:
         return exchange.send(envelope, self.sums_size, 'forward')
 
     def forward(
-        self, x: Tensor, state: State, exchange: LayerExchange | None, invertible: bool
+        self,
+        x: Tensor,
+        state: State,
+        exchange: LayerExchange | None,
+        invertible: bool,
+        residual: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the output and the coefficients, and move the buffers."""
         sums = None if exchange is None else self.exchange_moments(x, exchange)
-        return self.passes.normalize(self.options, x, sums, state, invertible)
+        return self.passes.normalize(self.options, x, sums, state, invertible, residual)
 
     def backward(
         self,
@@ -143,11 +138,6 @@ class Plan:
 
         part = BackwardPart(passes, saved, dy, types, needs_input, envelope)
         return two_pass_gradients(options, [part], add_up)[0]
-
-
-@cache
-def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full((), torch.nan, dtype=dtype, device=device)
 
 
 _MOST_PLANS = 4096  # Shapes may change at every step, and memory must not grow with them.
@@ -201,14 +191,12 @@ def begin(
             state.batches.data = state.batches.long()  # model.type() converts integers too.
     if is_a_replica:
         return x, plan, state, None
-    if options.batch_statistics and is_replaying():
+    if options.batch_statistics and is_in_backward():
         state = state.without_buffers()  # Checkpointing repeats a forward that has moved them.
     sync_group = norm.sync_group if plan.description.is_synchronised else None
     exchange = None if sync_group is None else sync_group.exchange()
-    if exchange is not None:
-        ordering.before_exchange()
-    elif plan.needs_other_ranks:
+    if exchange is None and plan.needs_other_ranks:
         raise single_value_error(x.shape)
-    elif options.rank_weighted:
+    if exchange is None and options.rank_weighted:
         plan = plan.on_one_rank
     return x, plan, state, exchange

@@ -114,7 +114,7 @@ class GroupExchange:
             # torch may split the new communicator off the default one, which must then be idle.
             wait_for_gpu(getattr(group, 'bound_device_id', None))
             try:
-                group = dist.new_group(timeout=self.timeout, pg_options=options)
+                group = dist.new_group(timeout=self.timeout, pg_options=options)  # type: ignore[assignment]
             except RuntimeError as error:
                 raise missing_rank_error('the first layer', str(error)) from error
         self._group = weakref.ref(group)  # So that destroy_process_group() really ends it.

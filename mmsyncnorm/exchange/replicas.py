@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ..compat.autograd import is_replaying
+from ..compat.autograd import is_in_backward
 from ..compat.distributed import prepares_its_replicas
 from ..compat.modules import awaits_its_parameters, reraise_from_other_replica
 from ..log import warn_once
@@ -131,7 +131,7 @@ class ReplicaSlot(NamedTuple):
 
     def meet(self, prepare: Callable[[], Any], combine: Combine, x: Tensor) -> Any:
         """Offer what ``prepare`` returns, and return this replica's share of ``combine``."""
-        if is_replaying():
+        if is_in_backward():
             raise RuntimeError(
                 'Activation checkpointing repeats this layer in backward, where DataParallel '
                 'replicas cannot meet. Switch it off here, or use DistributedDataParallel.'

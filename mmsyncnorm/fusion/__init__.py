@@ -1,17 +1,13 @@
-"""Moves a model's own activations and residual adds into the norm kernels. Internal.
+"""Moves activations and adds into the norm kernels, and drops outputs until backward. Internal.
 
-No forward is traced or rewritten. In its first step a norm watches what happens to its output. If
-that is only an activation, or an add and an activation, it returns a stand-in from then on.
+The two do not depend on each other, and every tensor that the model sees has its true values.
 
-    norm_fusion    a layer's entry: it chooses between the ways below
-    region         one forward of a module, and what has been learnt in it
-    survey         the state of a model, for each of which its norms learn apart
-    usage          what one norm has learnt
-    watching       learning from Python's tensor functions
-    memory_watch   learning from the dispatcher, and guarding the stand-ins there
-    patterns       the operations that fuse
-    calls          a fused call
-    stand_in       what that call returns until the activation
-    tensors        the classes by which we see a tensor's uses
-    recompute      dropping outputs until backward
+    forwards      what ``fuse`` puts in place of a block's, a layer norm's and the model's forward
+    tracing       traces a block's forward, confined so that no Python state is frozen
+    values        what that forward sees in place of tensors
+    guard         tells whether a trace still holds
+    patterns      finds norm -> (add ->) activation in a trace, and makes it one call
+    norm_fusion   one call of a norm, fused or alone
+    recompute     reads from autograd's graph which saved tensors can be made again
+    recipes       makes them again, and checks that nothing has written to them
 """

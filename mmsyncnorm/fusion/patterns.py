@@ -1,179 +1,171 @@
-"""Recognises the operations that lead from a norm's output to an activation."""
+"""Finds each norm -> (add ->) activation in a traced forward, and makes it one call."""
 
+import inspect
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from types import FunctionType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx, nn
 
 from ..activations import ACTIVATIONS, NUMBERS
-from .tensors import NormOutput
+from .norm_fusion import Pattern
+from .values import IN_PLACE
 
+NO_ACTIVATION = 'no activation that fuses follows it in its block'
+OWN_ACTIVATION = 'it has an activation of its own'
+ACTIVATED_BEFORE_AN_ADD = 'its own activation lands before an add'
 # An operation is one of these, or an activation's number and parameter.
-ADD, TIMES_INPUT, SIGMOID, PLUS_3, OVER_6 = 'add', 'times input', 'sigmoid', 'plus 3', 'over 6'
+TIMES_INPUT, SIGMOID, PLUS_3, OVER_6 = 'times input', 'sigmoid', 'plus 3', 'over 6'
 Operation = str | tuple[int, float]
 _RELU6, _SILU, _HARDSWISH = ((NUMBERS[name], 0.0) for name in ('relu6', 'silu', 'hardswish'))
-
 # Activations as mmcv and timm write them out.
-FORMULAS: dict[tuple[Operation, ...], tuple[int, float]] = {
+FORMULAS: dict[tuple[Operation | None, ...], tuple[int, float]] = {
     (SIGMOID, TIMES_INPUT): _SILU,
     (PLUS_3, _RELU6, OVER_6, TIMES_INPUT): _HARDSWISH,
     (PLUS_3, _RELU6, TIMES_INPUT, OVER_6): _HARDSWISH,
 }
-_BEGINNINGS = {formula[:length] for formula in FORMULAS for length in range(1, len(formula))}
-# Each takes the activation's input, and the result of the operation before.
-_TERMS: dict[Operation, Callable[[Tensor, Tensor], Tensor]] = {
-    SIGMOID: lambda _, last: last.sigmoid(),
-    PLUS_3: lambda _, last: last + 3,
-    OVER_6: lambda _, last: last / 6,
-    _RELU6: lambda _, last: F.relu6(last),
-    TIMES_INPUT: torch.mul,
-}
 
 
-def _spellings(name: str, operator: str) -> list[Callable]:
-    methods = name, f'{name}_', f'__{operator}__', f'__i{operator}__'
-    return [getattr(torch, name), *(getattr(Tensor, method) for method in methods)]
+def _spellings(name: str, symbol: str) -> set[Callable]:
+    methods = getattr(Tensor, name), getattr(Tensor, f'{name}_')
+    return {getattr(torch, name), *methods, getattr(operator, symbol), IN_PLACE[symbol]}
 
 
-_ADDITIONS = {*_spellings('add', 'add'), Tensor.__radd__}
-_PRODUCTS = set(_spellings('mul', 'mul'))
-_DIVISIONS = set(_spellings('div', 'truediv'))
-_SIGMOIDS = {torch.sigmoid, Tensor.sigmoid}
-# By function: each activation that it may be, and the keywords that make it so.
-_ROWS: dict[Callable, list[tuple[int, dict]]] = {}
-for _number, _row in enumerate(ACTIVATIONS):
-    for _spelling in map(partial, _row.spellings):
-        _ROWS.setdefault(_spelling.func, []).append((_number, _spelling.keywords))
-_IN_PLACE = {
-    function
-    for function in (*_ADDITIONS, *_PRODUCTS, *_DIVISIONS, *_ROWS)
-    if function.__name__.startswith('__i') or function.__name__[-2:].count('_') == 1
-}
-
+_SUMS, _PRODUCTS = _spellings('add', 'add'), _spellings('mul', 'mul')
+_QUOTIENTS, _SIGMOIDS = _spellings('div', 'truediv'), {torch.sigmoid, Tensor.sigmoid}
 _DROPOUTS = {F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout}
-_QUERIES = {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
-    *(getattr(Tensor, name).__get__ for name in ('shape', 'ndim', 'dtype', 'device')),
-    *(getattr(Tensor, name).__get__ for name in ('is_cuda', 'is_cpu')),
-}
+_ACTIVATIONS = [
+    (number, partial(spelling))
+    for number, row in enumerate(ACTIVATIONS)
+    for spelling in row.spellings
+]
 
 
-def is_harmless(function: Callable, kwargs: dict) -> bool:
-    """Whether it reads no value: a question about the shape, or a dropout that is off."""
-    if function in _DROPOUTS:
-        return kwargs['p'] == 0 or not kwargs['training']
-    return function in _QUERIES
+def _function_of(node: fx.Node) -> Any:
+    return getattr(Tensor, str(node.target)) if node.op == 'call_method' else node.target
 
 
-class FusedActivation(NamedTuple):
-    """As ``Plan.with_activation`` takes it."""
-
-    number: int
-    param: float
-    output_is_guarded: bool
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """What happens to a norm's output, up to and with its activation."""
-
-    operations: tuple[Operation, ...]
-    activation: FusedActivation
-    adds: bool
-    is_in_place: bool  # Whether the result takes the place of the activation's input.
-    spelling: tuple[Callable, dict] = field(compare=False)  # The last function and its keywords.
-
-    def __str__(self) -> str:
-        return 'add + ' * self.adds + ACTIVATIONS[self.activation.number].name
+def _options_of(node: fx.Node) -> dict[str, Any]:
+    """Return the arguments after the first by name, where the function tells their names."""
+    function = _function_of(node)
+    if not isinstance(function, FunctionType):
+        return {**{f'#{i}': value for i, value in enumerate(node.args[1:])}, **node.kwargs}
+    arguments = inspect.signature(function).bind(*node.args, **node.kwargs)
+    arguments.apply_defaults()
+    return dict(list(arguments.arguments.items())[1:])
 
 
-class Chain(Protocol):
-    """What has happened so far to the output of one call of a norm."""
-
-    operations: tuple[Operation, ...]
-
-
-class Move(NamedTuple):
-    """One operation that continues a pattern."""
-
-    operation: Operation
-    subject: Tensor  # The operand that the operation before gave.
-    other: Any  # The residual of an add.
-    overwritten: Tensor | None
-    completes: Pattern | None
+def _is_in_place(node: fx.Node) -> bool:
+    function = _function_of(node)
+    is_named_so = function in IN_PLACE.values() or function.__name__.endswith('_')
+    return is_named_so or bool(_options_of(node).get('inplace'))
 
 
-def _activation(function: Callable, rest: tuple, kwargs: dict) -> tuple[int, float] | None:
-    for number, wanted in _ROWS[function]:
-        row = ACTIVATIONS[number]
-        given = {key: value for key, value in kwargs.items() if key != 'inplace'}
-        param = rest[0] if rest else given.pop(row.parameter, row.default_param)
-        if given == wanted and len(rest) <= bool(row.parameter) and isinstance(param, (int, float)):
-            return number, float(param)
+def _past_idle_dropouts(node: fx.Node) -> fx.Node:
+    while node.next.target in _DROPOUTS and node.next.args[:1] == (node,):
+        options = _options_of(node.next)
+        if options['p'] != 0 and options['training'] is not False:
+            break
+        node = node.next
+    return node
+
+
+def _operation_of(node: fx.Node, z: fx.Node) -> Operation | None:
+    """Say what a node does to the result of the one before it. ``z`` is the activation's input."""
+    function, is_plain = _function_of(node), not node.kwargs
+    if function in _PRODUCTS and is_plain and node.args in ((z, node.prev), (node.prev, z)):
+        return TIMES_INPUT
+    if node.args[:1] != (node.prev,) or len(node.all_input_nodes) > 1:
+        return None
+    for number, spelling in _ACTIVATIONS:
+        if function is spelling.func:
+            row, options = ACTIVATIONS[number], _options_of(node)
+            options.pop('inplace', None)
+            param = options.pop(row.parameter or '', options.pop('#0', row.default_param))
+            if options == spelling.keywords and isinstance(param, (int, float)):
+                return number, float(param)
+    terms = (SIGMOID, _SIGMOIDS, ()), (PLUS_3, _SUMS, (3,)), (OVER_6, _QUOTIENTS, (6,))
+    found = (
+        term for term, functions, rest in terms if function in functions and node.args[1:] == rest
+    )
+    return next(found, None) if is_plain else None
+
+
+def _activation_after(z: fx.Node) -> tuple[Pattern, fx.Node] | None:
+    """Return the activation that the next nodes apply to ``z``, and the last of those nodes."""
+    node = z = _past_idle_dropouts(z)
+    formula: tuple[Operation | None, ...] = ()
+    while any(each[: len(formula)] == formula for each in FORMULAS):
+        node = node.next
+        formula += (operation := _operation_of(node, z),)
+        found = (
+            operation
+            if formula == (operation,) and type(operation) is tuple
+            else FORMULAS.get(formula)
+        )
+        if found is not None:
+            # torch saves the output of a ReLU, and of a leaky one that works in place.
+            saves_output = _is_in_place(node) or ACTIVATIONS[found[0]].parameter is None
+            return Pattern((*found, saves_output)), node
+        if operation is None or (node.args[0] is z and _is_in_place(node)):
+            break
     return None
 
 
-def _operation_of(function: Callable, args: tuple, kwargs: dict) -> Operation | None:
-    if function in _ROWS:
-        return _activation(function, args[1:], kwargs)
-    if kwargs or len(args) != 2:
-        return SIGMOID if function in _SIGMOIDS and not kwargs else None
-    if isinstance(args[1], Tensor):
-        return ADD if function in _ADDITIONS else TIMES_INPUT if function in _PRODUCTS else None
-    if type(args[1]) not in (int, float):
-        return None
-    if function in _ADDITIONS and args[1] == 3:
-        return PLUS_3
-    return OVER_6 if function in _DIVISIONS and args[1] == 6 else None
+def _is_add_of(node: fx.Node, term: fx.Node) -> bool:
+    has_two_terms = len(node.all_input_nodes) == len(node.args) == 2 and not node.kwargs
+    return _function_of(node) in _SUMS and has_two_terms and term in node.args
 
 
-def next_move(chain: Chain, function: Callable, args: tuple, kwargs: dict) -> Move | None:
-    """Return how this operation continues the chain, if it does."""
-    operation = _operation_of(function, args, kwargs) if args else None
-    if operation is None:
-        return None
-    links = [operand.link if isinstance(operand, NormOutput) else None for operand in args[:2]]
-    places = [link.place if link and link.chain is chain else None for link in links]
-    operations = chain.operations
-    now, head = len(operations), int(operations[:1] == (ADD,))
-    overwritten = args[0] if function in _IN_PLACE or kwargs.get('inplace') else None
-    if operation == ADD:
-        if now or places.count(0) != 1:
-            return None
-        own = places.index(0)
-        return Move(operation, args[own], args[1 - own], overwritten, None)
-    if places not in ([head, now], [now, head]) if operation == TIMES_INPUT else places[0] != now:
-        return None
-    formula = (*operations[head:], operation)
-    activation = (
-        operation if now == head and isinstance(operation, tuple) else FORMULAS.get(formula)
-    )
-    # Only the last may overwrite the activation's input, and it may overwrite nothing else.
-    if overwritten is not None and (places[0] == head) != (activation is not None):
-        return None
-    subject = args[places.index(now)]
-    if activation is None:
-        return Move(operation, subject, None, overwritten, None) if formula in _BEGINNINGS else None
-    is_in_place = overwritten is not None
-    # torch saves the output of a ReLU, and of a leaky one in place.
-    is_guarded = is_in_place or ACTIVATIONS[activation[0]].parameter is None
-    pattern = Pattern(
-        (*operations, operation),
-        FusedActivation(*activation, is_guarded),
-        bool(head),
-        is_in_place,
-        (function, kwargs),
-    )
-    return Move(operation, subject, None, overwritten, pattern)
+def fuse_after(norm: fx.Node, block: nn.Module) -> str | None:
+    """Fuse a norm's call with the nodes right after it, or say why not.
+
+    Nothing moves, so ranks that fuse differently still exchange in one order.
+    """
+    if block.get_submodule(str(norm.target)).has_activation:
+        feeds_an_add = any(_is_add_of(user, norm) for user in norm.users)
+        return ACTIVATED_BEFORE_AN_ADD if feeds_an_add else OWN_ACTIVATION
+    if not norm.meta['is_bypassable'] or len(norm.args) != 1 or norm.kwargs:
+        return 'it has a hook, or a forward of its own'
+    z = _past_idle_dropouts(norm)
+    add, residual = (z.next if _is_add_of(z.next, z) else None), None
+    found = _activation_after(add or z)
+    if found is None:
+        return NO_ACTIVATION
+    pattern, last = found
+    if add is not None:
+        is_first = add.args[0] is z
+        residual = add.all_input_nodes[is_first]
+        is_a_shortcut = residual.meta.get('is_bypassable')
+        if _is_in_place(add) and not is_first and not (is_a_shortcut and len(residual.users) == 1):
+            return 'it is added into another tensor'
+        add_function = operator.iadd if _is_in_place(add) else operator.add
+        pattern = pattern._replace(add=add_function, residual_is_first=not is_first)
+    chain = [norm]
+    while chain[-1] is not last:
+        chain.append(chain[-1].next)
+    if residual in chain or any(user not in chain for node in chain[:-1] for user in node.users):
+        return 'its output is also used elsewhere'
+    graph = norm.graph
+    with graph.inserting_before(norm if norm.target else next(iter(graph.nodes))):
+        layer = (
+            graph.create_node('get_attr', norm.target) if norm.target else graph.placeholder('self')
+        )
+    with graph.inserting_before(norm):
+        operands = layer, norm.args[0], residual
+        last.replace_all_uses_with(graph.call_function(_call_with(pattern), operands))
+    for node in reversed(chain):
+        graph.erase_node(node)
+    return None
 
 
-def work_out(formula: tuple[Operation, ...], z: Tensor) -> Tensor:
-    """Return the value of a formula's beginning."""
-    last = z
-    for operation in formula:
-        last = _TERMS[operation](z, last)
-    return last
+def _call_with(pattern: Pattern) -> Callable:
+    def call(norm: Any, x: Tensor, residual: Tensor | None) -> Tensor:
+        return norm.forward_fused(x, pattern, residual)
+
+    call.__name__ = 'norm_' + str(pattern).replace(' + ', '_')  # As the printed forward shows it.
+    return call

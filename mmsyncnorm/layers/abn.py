@@ -27,12 +27,6 @@ def one_parameter(slope: float | None, activation_param: float | None) -> float 
     return activation_param if slope is None else slope
 
 
-def save_with_signed_weight(layer: nn.Module, destination: Any, prefix: str, *args: Any) -> None:
-    """Note in a state dict's metadata that it is not inplace_abn's, whose keys are the same."""
-    nn.Module._save_to_state_dict(layer, destination, prefix, *args)
-    getattr(destination, '_metadata', {}).get(prefix[:-1], {})['signed_weight'] = True
-
-
 class ABN(BatchStatisticsNorm):
     """Batch norm and activation over this rank's samples, for input of 2 to 5 dimensions.
 
@@ -46,7 +40,6 @@ class ABN(BatchStatisticsNorm):
     """
 
     default_activation = 'leaky_relu'
-    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,

@@ -11,13 +11,13 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from .. import core
 from ..activations import ACTIVATIONS, NONE, activation_name, number_of
-from ..compat.compiler import is_dynamo_compiling
+from ..compat.compiler import is_compiling, is_dynamo_compiling
 from ..core.checks import activation_param_of, check_channels, make_options
 from ..core.inversion import Inversion
 from ..core.plan import Description
 from ..exchange.groups import Group
 from ..exchange.ranks import SyncGroup
-from ..fusion.norm_fusion import NormFusion
+from ..fusion.norm_fusion import NormFusion, Pattern
 from ..ops import State
 from ..ops.options import maker
 from ..ops.passes import CHANNELS_LAST
@@ -139,20 +139,31 @@ class ActivatedNorm(Layer):
         """Give the input the layout and type of torch's output, since ours follows the input."""
         raise NotImplementedError
 
+    def _operands(self, x: Tensor, is_compiled: bool) -> tuple[Tensor, State]:
+        state = self._state(is_compiled)
+        if not (self.keep_layout and self.keep_dtype) and isinstance(x, Tensor):
+            x, state = self._prepare_like_torch(x, state)
+        if self.channels_last and isinstance(x, Tensor) and x.dim() in CHANNELS_LAST:
+            x = x.contiguous(memory_format=CHANNELS_LAST[x.dim()])
+        return x, state
+
     def forward(self, input: Tensor) -> Tensor:
         is_compiled = is_dynamo_compiling()
         if not is_compiled and type(input) is not Tensor and isinstance(input, Proxy):
             return tracing.record_call(self, input)
-        state = self._state(is_compiled)
-        if not (self.keep_layout and self.keep_dtype) and isinstance(input, Tensor):
-            input, state = self._prepare_like_torch(input, state)
-        if self.channels_last and isinstance(input, Tensor) and input.dim() in CHANNELS_LAST:
-            input = input.contiguous(memory_format=CHANNELS_LAST[input.dim()])
+        x, state = self._operands(input, is_compiled)
         if is_compiled:
-            return core.normalize_in_operators(input, state, self)
-        if self.fusion is None or not core.PLAIN_TYPES.issuperset(map(type, state)):
-            return core.normalize(input, state, self)
-        return self.fusion.normalize(input, state, self)
+            return core.normalize_in_operators(x, state, self)
+        if self.fusion is None:
+            return core.normalize(x, state, self)
+        return self.fusion.normalize(self, state, None, x, None)
+
+    def forward_fused(self, input: Tensor, pattern: Pattern, residual: Tensor | None) -> Tensor:
+        """What a traced block calls in place of this layer, its add and its activation."""
+        if is_dynamo_compiling() or self.fusion is None:
+            return pattern.apply(ActivatedNorm.forward(self, input), residual)
+        x, state = self._operands(input, False)
+        return self.fusion.normalize(self, state, pattern, x, residual)
 
     def extra_repr(self) -> str:
         text = super().extra_repr()
@@ -170,6 +181,11 @@ class BatchStatisticsNorm(ActivatedNorm, _NormBase):
     stats_mode, sync = 'N', True
     stands_for_sync_bn = False  # Then `revert_sync_batchnorm` makes it local, as it would torch's.
     settings = property(attrgetter(*ActivatedNorm.SETTINGS, 'stats_mode', 'sync'))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, *args: Any) -> None:
+        """Note in the metadata that it is not inplace_abn's state dict, whose keys are the same."""
+        super()._save_to_state_dict(destination, prefix, *args)
+        getattr(destination, '_metadata', {}).get(prefix[:-1], {})['signed_weight'] = True
 
     def describe(self, x: Tensor, state: State) -> Description:
         self._check_input_dim(x)
@@ -190,7 +206,8 @@ class BatchStatisticsNorm(ActivatedNorm, _NormBase):
     def _prepare_like_torch(self, x: Tensor, state: State) -> tuple[Tensor, State]:
         # One pixel or one channel fits both layouts. On a CPU torch then gives channels-first
         # strides, and an upsampling that follows goes by them.
-        if x.is_cpu and not self.keep_layout and x.is_contiguous():
+        may_be_either = x.is_cpu and not self.keep_layout and x.stride()[1:2] == (1,)
+        if may_be_either and x.is_contiguous() and not is_compiling():
             x = x.to(memory_format=torch.contiguous_format)
         return x, state
 

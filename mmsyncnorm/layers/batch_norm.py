@@ -1,14 +1,11 @@
 """Batch norm over one rank's samples, or over those of every rank."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..core.custom_operators import entry_point
 from ..exchange.groups import Group
-from .abn import save_with_signed_weight
 from .base import ActivatedBatchNorm, process_group_property
 
 
@@ -19,8 +16,6 @@ class LocalBatchNorm(ActivatedBatchNorm):
         activation: Runs in the same kernel: ``'relu'``, ``'silu'`` and so on.
         activation_param: The leaky slope (0.01), or ELU's alpha (1).
     """
-
-    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,
@@ -77,7 +72,6 @@ class SynchronisedBatchNorm(ActivatedBatchNorm):
 
     process_group = process_group_property
     forward = entry_point(ActivatedBatchNorm.forward)
-    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,

@@ -12,9 +12,10 @@ from ..core.inversion import Inversion
 from ..core.replicas import normalize_replica
 from ..exchange.groups import Group
 from ..exchange.replicas import Replicated
+from ..fusion.norm_fusion import Pattern
 from ..log import warn_once
 from ..ops import State
-from .abn import InPlaceABN, save_with_signed_weight
+from .abn import InPlaceABN
 from .base import ActivatedBatchNorm, process_group_property
 from .batch_norm import NaiveSyncBatchNorm
 
@@ -35,7 +36,6 @@ class EncodingSyncBatchNorm(Replicated, ActivatedBatchNorm, nn.BatchNorm2d, _Bat
     process_group = process_group_property
     slope: Any = InPlaceABN.slope
     _inversion: Any = InPlaceABN._inversion
-    _save_to_state_dict: Any = save_with_signed_weight
 
     def __init__(
         self,
@@ -73,6 +73,11 @@ class EncodingSyncBatchNorm(Replicated, ActivatedBatchNorm, nn.BatchNorm2d, _Bat
         buffers = real.running_mean, real.running_var, real.num_batches_tracked
         state = State(self.weight, self.bias, *(buffers if self.replica_slot.number == 0 else ()))
         return normalize_replica(self.replica_slot, input, state, self)
+
+    def forward_fused(self, input: Tensor, pattern: Pattern, residual: Tensor | None) -> Tensor:
+        if self.replica_slot is None:
+            return super().forward_fused(input, pattern, residual)
+        return pattern.apply(self.forward(input), residual)
 
     def extra_repr(self) -> str:
         return f'{super().extra_repr()}, sync={self.sync}, inplace={self.inplace}'

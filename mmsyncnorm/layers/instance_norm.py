@@ -8,6 +8,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 
 from ..core.checks import check_positions, make_options
 from ..core.plan import Description
+from ..fusion.norm_fusion import Pattern
 from ..ops import State
 from .base import ActivatedNorm
 
@@ -59,6 +60,11 @@ class FusedInstanceNorm(ActivatedNorm, _InstanceNorm):
         if isinstance(input, Tensor) and input.dim() == self.input_ranks[0]:
             return super().forward(input.unsqueeze(0)).squeeze(0)
         return super().forward(input)
+
+    def forward_fused(self, input: Tensor, pattern: Pattern, residual: Tensor | None) -> Tensor:
+        if isinstance(input, Tensor) and input.dim() == self.input_ranks[0]:
+            return pattern.apply(self.forward(input), residual)
+        return super().forward_fused(input, pattern, residual)
 
 
 class FusedInstanceNorm1d(FusedInstanceNorm, nn.InstanceNorm1d, _InstanceNorm):

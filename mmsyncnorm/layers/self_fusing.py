@@ -14,7 +14,7 @@ from .base import ActivatedBatchNorm
 class SelfFusing(ActivatedBatchNorm):
     """OpenMMLab's blocks bring their own activation, so there is none here unless one is named.
 
-    Then the layer takes over the block's, and recomputes, with no call of ``fuse``.
+    The layer then drops its output and recomputes it, with no call of ``fuse``.
     """
 
     default_activation = 'none'
@@ -24,7 +24,7 @@ class SelfFusing(ActivatedBatchNorm):
         return None if self.has_activation else NormFusion(recomputes=True)
 
     def _replicate_for_data_parallel(self) -> Any:
-        vars(self).setdefault('fusion', self.fusion)  # So that what replicas learn is kept.
+        vars(self).setdefault('fusion', self.fusion)  # So that replicas share their count of steps.
         return super()._replicate_for_data_parallel()
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.autograd import is_replaying
+from ..compat.autograd import is_in_backward
 from ..compat.compiler import is_compiling, is_exporting
-from ..core import ordering, torch_operators
+from ..core import torch_operators
 from ..core.checks import check_channels, check_device, check_input, number
 from ..exchange.groups import Group
 from ..exchange.ranks import is_distributed
@@ -172,8 +172,6 @@ class Whitening(Layer, Replicated):
         assert sync_group is not None
 
         warn_if_the_runner_lacks_the_hook()
-        if self.sync and sync_group.exchange() is not None:
-            ordering.before_exchange()
 
         def offer() -> tuple[Tensor, int]:
             return Moments.apply(x, settings), sampling.count(x)
@@ -185,7 +183,7 @@ class Whitening(Layer, Replicated):
                 raise statistics.single_patch_error(x)
             total = total_of(parts, exchange, 'forward', self.weight)[0]
             mean, matrix = Whiten.apply(total, settings)
-            if moves and not is_replaying():
+            if moves and not is_in_backward():
                 real = self if self.original is None else self.original[0]
                 mean, matrix = real._move_buffers(mean, matrix, total[-1] > 1)
             return [(mean.to(part.device), matrix.to(part.device)) for part in parts]

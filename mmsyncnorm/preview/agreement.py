@@ -65,8 +65,7 @@ def _comparably() -> Iterator[None]:
     real = F.dropout
 
     def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        with mock.patch.object(F, 'dropout', real):  # Fusion is told of the call by this name.
-            return real(input.contiguous() if p and training else input, p, training, inplace)
+        return real(input.contiguous() if p and training else input, p, training, inplace)
 
     with (
         mock.patch.object(F, 'dropout', dropout),
@@ -110,7 +109,7 @@ def _distances(kind: str, expected: Results, others: Sequence[Results]) -> Tenso
 
 
 def first_and_settled(workload: Workload, model: nn.Module, first_steps: int) -> list[Results]:
-    """Of the step in which the model learns, and of the one after its ``first_steps``."""
+    """Of the first step, and of the one after its ``first_steps``."""
     with _comparably():
         first = _results(workload, model)
         for _ in range(first_steps - 1):

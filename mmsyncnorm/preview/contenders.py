@@ -46,8 +46,8 @@ class Contender:
 
     @property
     def first_steps(self) -> int:
-        """Until it has learnt, and captured its graphs, and the optimiser has its state."""
-        return 5 if self.graphs else 2
+        """Until the optimiser has its state, and the graphs are captured or the code compiled."""
+        return 5 if self.graphs else 1 if self.compile is None else 2
 
 
 def _is_synchronised(layer: nn.Module) -> bool:

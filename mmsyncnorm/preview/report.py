@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from ..conversion.fusing import summary
+from ..conversion.outcomes import summary
 from ..ops.backends import backend_for
 from .agreement import Agreement
 from .choice import LEVEL, Preview

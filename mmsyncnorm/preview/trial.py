@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..conversion import ConversionError
-from ..conversion.fusing import Outcome, outcomes
+from ..conversion.outcomes import Outcome, outcomes
 from ..launch import UsageError
 from ..layers.base import ActivatedNorm
 from ..ops import self_check
@@ -229,7 +229,7 @@ def _fits(workload: Workload, contender: Contender, batch_size: int) -> bool:
     try:
         with entered(contender, workload) as model:
             step = Step(replace(workload, batch_size=batch_size), model, contender.compile)
-            for _ in range(contender.first_steps):
+            for _ in range(contender.first_steps + 1):
                 step()
     except (RuntimeError, ValueError):  # Also an operator's limit, or a norm's of two values.
         return False

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.tensors import read_address
-from .nesting import CONSTANTS
+from .pytree import CONSTANTS
 
 DEEPEST = 3  # Containers and objects within a module's attributes.
 _GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
@@ -124,7 +124,7 @@ class Guard:
 
 
 class Attributes:
-    """Tells which of one module's attributes have changed, or may have."""
+    """Tells which of one module's attributes have changed."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.values = module, dict(vars(module))
@@ -137,5 +137,9 @@ class Attributes:
     def changed(self) -> set[str]:
         now, then = vars(self.module), self.values
         rebound = {name for name in now.keys() & then if not _is_equal(now[name], then[name])}
-        written = {name for name, c in self.contents.items() if c.is_opaque or not c.holds()}
+        written = {name for name, c in self.contents.items() if not c.holds()}
         return rebound | written | (now.keys() ^ then.keys())
+
+    def opaque(self) -> set[str]:
+        """Those in which a change would not show."""
+        return {name for name, contents in self.contents.items() if contents.is_opaque}

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from ..compat.autograd import saved_tensors_hooks
 from ..compat.graphs import Autocast, autocast_now
 from ..compat.modules import parameters_of
-from ..fusion.region import this_thread
-from . import card
+from . import cuda
 from .guard import Guard
-from .nesting import flatten, unflatten
+from .pytree import flatten, unflatten
 
 
 class Signature(NamedTuple):
@@ -31,11 +30,11 @@ def describe_call(args: tuple, kwargs: dict) -> tuple[Signature, list[Tensor]]:
     inputs: list[Tensor] = []
     structure = flatten((args, kwargs), inputs)
     kinds = tuple([(x.shape, x.stride(), x.dtype, x.device, x.requires_grad) for x in inputs])
-    modes = torch.is_grad_enabled(), bool(saved_tensors_hooks()), autocast_now(card.DEVICE_TYPE)
+    modes = torch.is_grad_enabled(), bool(saved_tensors_hooks()), autocast_now(cuda.DEVICE_TYPE)
     return Signature(structure, kinds, *modes), inputs
 
 
-class Diversion:
+class ForwardPatch:
     """Takes a module's ``forward`` for one step, since mmseg's heads call that and no hook."""
 
     own: Callable | None = None  # A forward that the user has put on the instance.
@@ -54,24 +53,29 @@ class Diversion:
             vars(self.module)['forward'] = self.own
 
 
-class Habits(NamedTuple):
+class Effects(NamedTuple):
     """What a module was seen to do, that a replay must allow for.
 
     Attributes:
-        evolving: Tensors that it writes and may read again, unlike a norm's running statistics.
+        written_tensors: Those that it writes and may read again, unlike running statistics.
         unread_attributes: By module, those that change and that it does not look at.
         unread_inputs: The positions of those that it does not look at.
     """
 
     exchanges: bool
     draws: bool
-    evolving: list[Tensor]
+    written_tensors: list[Tensor]
     unread_attributes: dict[nn.Module, set[str]]
     unread_inputs: set[int]
 
 
 class Part:
-    """``forward`` is given for the whole model, whose attribute of that name is ours."""
+    """A module that may be replayed.
+
+    Args:
+        forward: Given for the whole model, whose attribute of that name is ours.
+        drop_saved: Drops what can be made again among the tensors saved before some outputs.
+    """
 
     def __init__(
         self,
@@ -79,17 +83,18 @@ class Part:
         module: nn.Module,
         forward: Callable | None,
         device: torch.device,
-        habits: Habits,
+        effects: Effects,
+        drop_saved: Callable[[list[Tensor]], None],
     ) -> None:
         self.path, self.module, self.device = path, module, device
         self.forward = forward or (lambda *args, **kwargs: module.forward(*args, **kwargs))
-        self.habits = habits
+        self.effects, self.drop_saved = effects, drop_saved
         self.name = repr(path) if path else 'The model'
 
     @cached_property
     def guard(self) -> Guard:
         """Made at the part's first call, since its caller may set attributes before each."""
-        return Guard(self.module.modules(), self.habits.unread_attributes)
+        return Guard(self.module.modules(), self.effects.unread_attributes)
 
     @cached_property
     def parameters(self) -> list[Tensor]:
@@ -108,7 +113,7 @@ class Part:
         alias_of = dict(zip(map(id, self.parameters), aliases))
         tables = map(parameters_of, self.module.modules())
         places = [(t, name, p) for t in tables for name, p in t.items() if id(p) in alias_of]
-        args, kwargs = unflatten(signature.structure, iter(inputs))
+        args, kwargs = unflatten(signature.structure, inputs)
         outputs: list[Tensor] = []
         torch.clear_autocast_cache()  # A cast from before would not be part of a graph.
         try:
@@ -124,27 +129,29 @@ class Part:
             for table, name, parameter in places:
                 table[name] = parameter
 
-    def run_apart(
+    def run_detached(
         self, signature: Signature, inputs: Sequence[Tensor]
     ) -> tuple[Hashable, list[Tensor], list[Tensor]]:
         """Run a call outside the step's graph. Also return the leaves: inputs, then parameters."""
         aliases = [p.detach().requires_grad_() for p in self.parameters]
         structure, outputs = self.run(signature, inputs, aliases)
-        if this_thread.visit is not None:
-            this_thread.visit.finish_with(outputs)
+        self.drop_saved(outputs)
         return structure, outputs, [*inputs, *aliases]
 
 
 def gradients_of(
-    outputs: Sequence[Tensor], dys: Sequence[Any], leaves: Sequence[Tensor], create_graph: bool
+    outputs: Sequence[Tensor],
+    grad_outputs: Sequence[Any],
+    leaves: Sequence[Tensor],
+    create_graph: bool,
 ) -> list[Any]:
     """Return one gradient, or None, for each leaf. As in a user's backward, autocast is off."""
-    used = [(y, dy) for y, dy in zip(outputs, dys) if dy is not None]
+    used = [(y, dy) for y, dy in zip(outputs, grad_outputs) if dy is not None]
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     if not (used and wanted):
         return [None] * len(leaves)
     roots, seeds = zip(*used)
-    with torch.autocast(card.DEVICE_TYPE, enabled=False):
+    with torch.autocast(cuda.DEVICE_TYPE, enabled=False):
         found = iter(
             torch.autograd.grad(roots, wanted, seeds, None, create_graph, allow_unused=True)
         )
@@ -152,22 +159,22 @@ def gradients_of(
 
 
 class Snapshot:
-    """Some tensors' values, and perhaps the state of a card's random generator."""
+    """Some tensors' values, and perhaps the state of a GPU's random generator."""
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device | None) -> None:
         self.tensors, self.device = tensors, device
         self.values = [tensor.detach().clone() for tensor in tensors]
-        self.random_state = None if device is None else card.random_state(device)
+        self.random_state = None if device is None else cuda.random_state(device)
 
     def restore(self) -> None:
         for tensor, value in zip(self.tensors, self.values):
             tensor.data.copy_(value)  # Moves no version, since autograd may have saved it.
         if self.device is not None and self.random_state is not None:
-            card.set_random_state(self.random_state, self.device)
+            cuda.set_random_state(self.random_state, self.device)
 
 
 @contextmanager
-def leaving_no_trace(parts: Sequence[Part]) -> Iterator[None]:
+def preserving_state(parts: Sequence[Part]) -> Iterator[None]:
     before = Snapshot([t for part in parts for t in part.buffers], parts[0].device)
     try:
         yield

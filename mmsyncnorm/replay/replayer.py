@@ -1,289 +1,284 @@
 """Stands for a model's forward, and decides what each training step does.
 
-Fusion learns in the first step. The next two are watched, the fourth gives examples, and the fifth
-begins with their rehearsal. All ranks go through these states together.
+The first step warms up. The next two are traced, the fourth gives sample inputs, and the fifth
+begins with their capture. All ranks go through these states together.
 """
 
 import atexit
 import weakref
 from collections.abc import Callable, Hashable
+from enum import IntEnum, auto
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from mmengine.logging import print_log
 from torch import nn
 
-from ..compat.autograd import is_replaying
-from ..compat.compiler import is_compiling, is_transformed, never_compiled
+from ..compat.autograd import is_in_backward
+from ..compat.compiler import is_transformed, never_compiled
 from ..compat.graphs import autocast_now, call_before_groups_end, is_compiled
-from ..compat.hooks import global_hooks
-from ..compat.modules import is_replica
+from ..compat.hooks import GLOBAL_HOOKS
+from ..compat.instance_forward import forwards_on
 from ..compat.private import missing_for_fusion
-from ..fusion.region import Visit, this_thread
-from ..fusion.tensors import tensors_in
+from ..compat.tensors import tensors_in
+from ..fusion.forwards import ModelForward
 from ..log import warn_once
-from . import card
-from .agreement import Ranks, synchronises_all_ranks
-from .choosing import Chooser
-from .part import Diversion, Part
-from .recording import Program
-from .rehearsal import rehearse
+from . import cuda
+from .capture import capture_and_check
+from .graphed import CapturedStep
+from .part import ForwardPatch, Part
+from .partition import Partitioner
+from .ranks import Ranks, synchronises_all_ranks
 from .step import Step, report_eager
 
-MOST_PROGRAMS = 16
+MOST_SHAPES = 16
 # Graphs that are dropped sooner have not paid, so the wait before the next capture doubles.
 STEPS_THAT_PAY, LONGEST_WAIT = 50, 1000
 _MOST_KEYS = 1024
-_with_graphs: 'weakref.WeakSet[Replayer]' = weakref.WeakSet()
+_with_graphs: 'weakref.WeakSet[GraphedForward]' = weakref.WeakSet()
 
 
-class Replayer:
-    """A copy or a pickle starts afresh.
+class State(IntEnum):
+    """If one rank is in one of the last two, all ranks start again at their next step."""
+
+    WARMING_UP = auto()  # Steps run eagerly until the wait is over.
+    TRACING = auto()
+    GRAPHING = auto()  # The parts are known. Each input shape is sampled, captured and replayed.
+    RELEASED = auto()  # The graphs are gone, and the parts still hold.
+    STALE = auto()  # The model has changed, and must be traced again.
+
+
+class GraphedForward(ModelForward):
+    """The forward of a model with ``graphs=True``.
 
     Attributes:
-        programs: By key, which is the shapes of the model's inputs on all ranks. A shape's first
-            step has the key None, which so serves inputs that never repeat, such as point clouds.
+        captured_steps: By key, which is the shapes of the model's inputs on all ranks. A shape's
+            first step has the key None, which so serves inputs that never repeat.
         last_calls: By key, the calls of the last step.
-        noted: The latest step that gave examples.
-        is_stale: Whether the model must be watched again.
+        sampled: The latest step that gave sample inputs.
     """
 
-    chooser: Chooser | None = None
+    state = State.WARMING_UP
+    partitioner: Partitioner | None = None
     parts: list[Part] | None = None
-    pool: card.Pool | None = None
+    pool: cuda.Pool | None = None
     step: Step | None = None
-    noted: Step | None = None
-    is_running = is_stale = was_released = False
-    steps_to_wait, last_wait, steps_since_drop, largest_size = 1, 0, STEPS_THAT_PAY, 0
+    sampled: Step | None = None
+    is_running = False  # For a model that calls itself.
+    steps_to_wait, last_wait, steps_since_restart, largest_size = 1, 0, STEPS_THAT_PAY, 0
 
-    def __init__(self, model: nn.Module, own_forward: Callable | None) -> None:
-        self.model, self.own_forward, self.ranks = model, own_forward, Ranks(False)
-        self.programs: dict[Hashable, Program] = {}
+    def __init__(self, recomputes: bool, report: Callable | None = None) -> None:
+        super().__init__(recomputes, report)
+        self.ranks = Ranks(False)
+        self.captured_steps: dict[Hashable, CapturedStep] = {}
         self.last_calls: dict[Hashable, set[Hashable]] = {}
-        self.diversions: list[Diversion] = []
-
-    def __reduce__(self) -> tuple:
-        return Replayer, (self.model, self.own_forward)
-
-    @property
-    def __wrapped__(self) -> Callable:
-        """The model's own forward. ``inspect.signature`` looks for it under this name."""
-        return self.own_forward or type(self.model).forward.__get__(self.model)
+        self.patches: list[ForwardPatch] = []
 
     @property
     def device(self) -> torch.device:
-        return next(self.model.parameters(), torch.empty(0)).device
+        return next(self.module.parameters(), torch.empty(0)).device
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            if self.own_forward is not None:
-                return self.own_forward(*args, **kwargs)
-            return type(self.model).forward(self.model, *args, **kwargs)
-        return self._forward(args, kwargs)
+    def for_replica(self, replica: nn.Module) -> NoReturn:
+        raise RuntimeError('graphs=True cannot serve DataParallel. Use DDP, or graphs=False.')
 
     @never_compiled
-    def _forward(self, args: tuple, kwargs: dict) -> Any:
-        visit, has_gradients = this_thread.visit, torch.is_grad_enabled()
-        if visit is not None and is_replica(visit.root):
-            raise RuntimeError('graphs=True cannot serve DataParallel. Use DDP, or graphs=False.')
-        if not (has_gradients or self.model.training):
+    def run_uncompiled(self, args: tuple, kwargs: dict) -> Any:
+        has_gradients = torch.is_grad_enabled()
+        if not (has_gradients or self.module.training):
             self.release()
-        if self.is_running or not has_gradients or is_replaying() or is_transformed():
-            return self.__wrapped__(*args, **kwargs)
-        if visit is None or (self.parts is None and self._obstacle()):
-            report_eager(self._obstacle() or 'forward is called directly, and not as model(...)')
-            return self.__wrapped__(*args, **kwargs)
+        if self.is_running or not has_gradients or is_in_backward() or is_transformed():
+            return self.run_wrapped(args, kwargs)
+        if self.parts is None and (obstacle := self._obstacle()):
+            report_eager(obstacle)
+            return self.run_wrapped(args, kwargs)
         self.is_running = True
         try:
             key = self._begin_step((args, kwargs))
-            if self.steps_to_wait:
-                self.steps_to_wait -= 1
-                return self.__wrapped__(*args, **kwargs)
-            if self.parts is None:
-                return self._watch(key, visit, args, kwargs)
-            return self._serve(key, self.parts, args, kwargs)
+            if self.state is State.TRACING:
+                return self._trace(key, args, kwargs)
+            if self.state is State.GRAPHING:
+                return self._run_parts(key, args, kwargs)
+            return self.run_wrapped(args, kwargs)
         finally:
             self.is_running = False
 
     def _obstacle(self) -> str | None:
         if missing_for_fusion:
             return f'this torch has no {missing_for_fusion[0]}'
-        obstacle = card.obstacle_on(self.device)
-        if obstacle is None and any(map(is_compiled, self.model.modules())):
+        obstacle = cuda.obstacle_on(self.device)
+        if obstacle is None and any(map(is_compiled, self.module.modules())):
             return 'a part of the model is compiled'
         return obstacle
 
     def _begin_step(self, arguments: Any) -> Hashable:
         """Bring all ranks to the same state, and return the step's key."""
-        is_joint, was_joint = synchronises_all_ranks(self.model.modules()), self.ranks.are_all
-        self.ranks = Ranks(is_joint)
-        has_paid = self.steps_since_drop >= STEPS_THAT_PAY + self.last_wait
+        ranks = Ranks(synchronises_all_ranks(self.module.modules()))
+        if ranks.are_all != self.ranks.are_all and self.partitioner is not None:
+            self.state = State.STALE
+        self.ranks, partitioner, sampled = ranks, self.partitioner, self.sampled
         shapes = [(x.shape, x.dtype) for x in tensors_in(arguments)]
-        stale, released, waits, watched, fingerprints, key = self.ranks.compare(
-            self.is_stale or is_joint != was_joint,
-            self.was_released,
-            0 if has_paid else min(2 * self.last_wait + 1, LONGEST_WAIT),
-            self.chooser is not None and len(self.chooser.traces) == 2,
-            0 if self.noted is None or self._is_busy() else self.noted.fingerprint(),
-            hash((*shapes, autocast_now(card.DEVICE_TYPE))),
+        states, waits, traced, fingerprints, key = ranks.compare(
+            self.state,
+            self._next_wait(),
+            partitioner is not None and len(partitioner.traces) == 2,
+            0 if sampled is None or self._is_busy() else sampled.fingerprint(),
+            hash((*shapes, autocast_now(cuda.DEVICE_TYPE))),
         )
-        self.steps_since_drop += 1
-        if any(stale) or any(released):
-            self._start_again(any(stale), max(waits))
-        elif self.chooser is not None and self.parts is None and all(watched):
-            self.chooser.judge()
-            self._choose_parts(self.chooser)
-        elif self.chooser and self.noted and all(fingerprints) and len(set(fingerprints)) == 1:
-            self._rehearse(self.chooser, self.noted)
-        if key in self.last_calls or key in self.programs:
+        if max(states) >= State.RELEASED:
+            self._restart(State(max(states)), max(waits))
+        elif partitioner and self.state is State.TRACING and all(traced):
+            partitioner.find_obstacles()
+            self._choose_parts(partitioner)
+        elif partitioner and sampled and all(fingerprints) and len(set(fingerprints)) == 1:
+            self._capture(partitioner, sampled)
+        if self.steps_to_wait:
+            self.steps_to_wait -= 1
+        else:
+            self.state = State.TRACING if self.parts is None else State.GRAPHING
+        self.steps_since_restart += 1
+        if key in self.last_calls or key in self.captured_steps:
             return key
         if len(self.last_calls) >= _MOST_KEYS:
             self.last_calls.clear()
         self.last_calls[key] = set()
         return None
 
-    def _start_again(self, watches: bool, wait: int) -> None:
+    def _next_wait(self) -> int:
+        has_paid = self.steps_since_restart >= self.last_wait + STEPS_THAT_PAY
+        return 0 if has_paid else min(2 * self.last_wait + 1, LONGEST_WAIT)
+
+    def _restart(self, reason: State, wait: int) -> None:
         self.release()
-        self.is_stale = self.was_released = False
-        self.last_wait, self.steps_since_drop = wait, 0
-        self.steps_to_wait = max(wait, watches)  # Fusion may have to learn first.
-        if watches:
-            self.chooser = self.parts = None
+        self.state, self.steps_since_restart = State.WARMING_UP, 0
+        self.steps_to_wait = self.last_wait = wait
+        if reason is State.STALE:
+            self.partitioner = self.parts = None
+            self.steps_to_wait = max(wait, 1)  # A changed model may fill a cache in its first step.
             self.last_calls.clear()
 
-    def _watch(self, key: Hashable, visit: Visit, args: tuple, kwargs: dict) -> Any:
-        if self.chooser is None:
-            self.chooser = Chooser(self.model, self.__wrapped__, self.device, self.ranks)
-        result = self.chooser.watch(args, kwargs)
-        self.is_stale |= bool(visit.learning)
-        calls = self.chooser.traces[-1].calls
+    def _trace(self, key: Hashable, args: tuple, kwargs: dict) -> Any:
+        if self.partitioner is None:
+            self.partitioner = Partitioner(self.module, self.__wrapped__, self.device, self.ranks)
+        result = self.partitioner.trace(args, kwargs)
+        calls = self.partitioner.traces[-1].calls
         self.last_calls[key] = {(path, call.signature) for path in calls for call in calls[path]}
         return result
 
-    def _choose_parts(self, chooser: Chooser) -> None:
-        self.parts = chooser.parts()
+    def _choose_parts(self, partitioner: Partitioner) -> None:
+        self.parts = partitioner.parts(self.drop_before)
         inner = [part for part in self.parts if part.path]
-        inside: list[list[Diversion]] = [[] for _ in inner]
-        self.diversions = [
-            Diversion(part.module, partial(self._call_part, part, diversions))
-            for part, diversions in zip(inner, inside)
+        inside: list[list[ForwardPatch]] = [[] for _ in inner]
+        self.patches = [
+            ForwardPatch(part.module, partial(self._call_part, part, patches))
+            for part, patches in zip(inner, inside)
         ]
-        for part, diversions in zip(inner, inside):
+        for part, patches in zip(inner, inside):
             modules = set(part.module.modules())
-            diversions += [each for each in self.diversions if each.module in modules]
-        print_log(chooser.report(), 'current')
+            patches += [each for each in self.patches if each.module in modules]
+        print_log(partitioner.report(), 'current')
 
     def _is_busy(self) -> bool:
         """Whether the pool holds tensors for a backward that is still to come."""
-        return any(program.waiting for program in self.programs.values())
+        return any(captured.waiting for captured in self.captured_steps.values())
 
-    def _rehearse(self, chooser: Chooser, noted: Step) -> None:
-        self.noted, examples = None, noted.examples
+    def _capture(self, partitioner: Partitioner, sampled: Step) -> None:
+        self.sampled, samples = None, sampled.samples
         # A pool that begins with the largest shape has room for the others in its blocks.
-        size = sum(x.numel() for example in examples for x in example.inputs)
+        size = sum(x.numel() for sample in samples for x in sample.inputs)
         if not self.ranks.all(size <= self.largest_size):
             self._drop_graphs()
         self.largest_size = max(size, self.largest_size)
         if self.pool is None:
-            self.pool = card.Pool(self.device)
+            self.pool = cuda.Pool(self.device)
             _with_graphs.add(self)
             if self.ranks.are_all:
                 call_before_groups_end(_end_all_graphs)
-        program = Program(self.pool, self.ranks)
-        obstacles = rehearse(program, examples)
-        for example in examples:
-            example.forget()
+        captured = CapturedStep(self.pool, self.ranks)
+        obstacles = capture_and_check(captured, samples)
+        for sample in samples:
+            sample.forget()
         if obstacles:
             self._drop_graphs()
-            chooser.obstacles |= obstacles
+            partitioner.obstacles |= obstacles
             self.last_calls.clear()  # They lack the parts that take over.
-            self._choose_parts(chooser)
-        elif program.recordings:
-            self.programs[noted.key] = program
-        card.free_cached_memory()
+            self._choose_parts(partitioner)
+        elif captured.calls:
+            self.captured_steps[sampled.key] = captured
+        cuda.free_cached_memory()
 
     def _plan_step(self, key: Hashable) -> Step:
         step, is_busy = Step(key, self.ranks), self._is_busy()
-        step.has_a_program = key in self.programs
-        if global_hooks():
+        step.was_captured = key in self.captured_steps
+        if any(GLOBAL_HOOKS):
             report_eager('a hook is registered for all modules')
-        elif step.has_a_program:
-            step.program = None if is_busy else self.programs[key]
-        elif len(self.programs) < MOST_PROGRAMS:
-            step.familiar = self.last_calls.get(key, set())
+        elif step.was_captured:
+            step.captured = None if is_busy else self.captured_steps[key]
+        elif len(self.captured_steps) < MOST_SHAPES:
+            step.earlier_calls = self.last_calls.get(key, set())
         else:
-            report_eager(f'only {MOST_PROGRAMS} input shapes get graphs, and this is another')
-        if self.pool and not (step.program or is_busy or self.pool.leaves_room_for_a_step()):
+            report_eager(f'only {MOST_SHAPES} input shapes get graphs, and this is another')
+        if self.pool and not (step.captured or is_busy or self.pool.leaves_room_for_a_step()):
             warn_once('The graphs are freed to make room for a step that runs without them.')
             self.release()
         return step
 
-    def _serve(self, key: Hashable, parts: list[Part], args: tuple, kwargs: dict) -> Any:
+    def _run_parts(self, key: Hashable, args: tuple, kwargs: dict) -> Any:
         step = self.step = self._plan_step(key)
         try:
-            for diversion in self.diversions:
-                diversion.start()
-            if parts and parts[0].module is self.model:
-                return step.call(parts[0], args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
+            for patch in self.patches:
+                patch.start()
+            if self.parts and not self.parts[0].path:
+                return step.call(self.parts[0], args, kwargs)
+            return self.run_wrapped(args, kwargs)
         finally:
-            for diversion in self.diversions:
-                diversion.stop()
+            for patch in self.patches:
+                patch.stop()
             self.step, self.last_calls[key] = None, step.calls
-            self.noted = step if step.examples else self.noted
+            self.sampled = step if step.samples else self.sampled
             if step.stale_part is not None:
-                self.is_stale = True
+                self.state = State.STALE
                 print_log(f'{step.stale_part.name} has changed, so its graphs go.', 'current')
 
-    def _call_part(self, part: Part, inside: list[Diversion], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_part(
+        self, part: Part, inside: list[ForwardPatch], /, *args: Any, **kwargs: Any
+    ) -> Any:
         assert self.step is not None
-        for diversion in inside:  # The guard must see the part as the user made it.
-            diversion.stop()
+        for patch in inside:  # The guard must see the part as the user made it.
+            patch.stop()
         try:
             return self.step.call(part, args, kwargs)
         finally:
-            for diversion in inside:
-                diversion.start()
+            for patch in inside:
+                patch.start()
 
     def _drop_graphs(self) -> None:
-        for program in self.programs.values():
-            program.waiting.clear()
-        self.programs.clear()
+        for captured in self.captured_steps.values():
+            captured.waiting.clear()
+        self.captured_steps.clear()
         if self.pool is not None:
-            self.pool.graphs.clear()
+            self.pool.close()
         self.pool = None
 
     def release(self, frees_memory: bool = True) -> None:
-        self.noted = None
+        self.sampled = None
         if self.pool is not None:
-            self.was_released = True
+            self.state = max(self.state, State.RELEASED)
             self._drop_graphs()
             if frees_memory:
-                card.free_cached_memory()
+                cuda.free_cached_memory()
 
 
 def release(model: nn.Module) -> None:
     """Free a model's CUDA graphs and their memory. If it trains on, they are captured again."""
     for module in model.modules():
-        if isinstance(replayer := vars(module).get('forward'), Replayer):
-            replayer.release()
+        for forward in forwards_on(module):
+            if isinstance(forward, GraphedForward):
+                forward.release()
 
 
 @atexit.register
 def _end_all_graphs() -> None:
     """From NCCL 2.26, a communicator cannot end while a graph holds its collectives."""
-    for replayer in list(_with_graphs):
-        replayer.release(frees_memory=False)  # That would wait for a GPU which may be stuck.
-
-
-def start_replaying(model: nn.Module) -> None:
-    vars(model)['forward'] = Replayer(model, vars(model).get('forward'))
-
-
-def stop_replaying(module: nn.Module) -> None:
-    if isinstance(replayer := vars(module).get('forward'), Replayer):
-        replayer.release()
-        del vars(module)['forward']
-        if replayer.own_forward is not None:
-            vars(module)['forward'] = replayer.own_forward
+    for forward in list(_with_graphs):
+        forward.release(frees_memory=False)  # That would wait for a GPU which may be stuck.

@@ -1,4 +1,4 @@
-"""Watches what each module does in one step, for anything that a replay would not repeat."""
+"""Traces what each module does in one step, for anything that a replay would not repeat."""
 
 import pickle
 import random
@@ -16,18 +16,28 @@ from torch.overrides import TorchFunctionMode
 from ..compat.autograd import is_in_a_custom_function
 from ..compat.compiler import never_compiled
 from ..compat.dispatch import Observer, written_arguments
-from ..compat.tensors import memory_of, subclasses_ignored, version_of
+from ..compat.tensors import (
+    has_plain_memory,
+    is_wrapper,
+    memory_of,
+    pin_identity,
+    subclasses_ignored,
+    tensors_in,
+    version_of,
+)
 from ..exchange.ranks import count_exchanges
-from ..fusion.memory_watch import plain_tensors_in
-from ..fusion.region import this_thread
-from ..fusion.tensors import Intercepted
 from ..layers.base import Layer
-from .nesting import NotTensors, flatten
-from .part import Diversion, Signature, describe_call
+from .guard import Attributes
+from .part import ForwardPatch, Signature, describe_call
+from .pytree import NotTensors, flatten
 
 _HOST_FUNCTIONS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.register_hook}
 _HOST_FUNCTIONS |= {Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
 _HOST_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+def plain_tensors_in(value: Any) -> list[Tensor]:
+    return [t for t in tensors_in(value) if has_plain_memory(t) and not is_wrapper(t)]
 
 
 def _host_random_state() -> tuple:
@@ -63,13 +73,15 @@ class TracedCall:
     Attributes:
         callers: The paths of the modules that were running.
         first, end: Its range among the trace's operators.
-        inputs, read, written: The memories of its arguments, and those that it reads and writes.
+        inputs, outputs: The memories of its arguments, and once it has ended of its result.
+        read, written: The memories that it reads and writes.
         attributes: Those that it used, of the ones that the trace was told to watch.
     """
 
     signature: Signature | None = None
     result: Any = None  # Its structure.
     obstacle: str | None = None
+    outputs: set[int] | None = None
     end = 0
     exchanges = draws = False
 
@@ -89,7 +101,7 @@ class Trace:
 
     Args:
         holders: For the memory of each tensor that modules hold, the ids of those modules.
-        is_joint: Whether all ranks run this forward together.
+        is_on_all_ranks: Whether all ranks run this forward together.
 
     Attributes:
         operators: Each one's name and scalars. Our layers' have no name, since their work on the
@@ -97,13 +109,23 @@ class Trace:
     """
 
     def __init__(
-        self, model: nn.Module, device: torch.device, holders: dict[int, set[int]], is_joint: bool
+        self,
+        model: nn.Module,
+        device: torch.device,
+        holders: dict[int, set[int]],
+        is_on_all_ranks: bool,
     ) -> None:
-        self.model, self.device, self.holders, self.is_joint = model, device, holders, is_joint
+        self.model, self.device, self.holders, self.is_on_all_ranks = (
+            model,
+            device,
+            holders,
+            is_on_all_ranks,
+        )
         self.parameters = set(map(memory_of, plain_tensors_in(list(model.parameters()))))
         self.calls: defaultdict[str, list[TracedCall]] = defaultdict(list)
         self.operators: list[tuple[str, tuple]] = []
         self.made_at: dict[int, int] = {}  # By memory, the operator that allocated it.
+        self.makers: dict[int, tuple[list[TracedCall], object]] = {}  # The calls running then.
         self.running: list[TracedCall] = []
         self.is_in_our_code = False
 
@@ -115,9 +137,9 @@ class Trace:
                 setattr(cls, name, self._spy_on(name))
                 stack.callback(delattr, cls, name)
             for path, module in list(self.model.named_modules())[1:]:
-                diversion = Diversion(module, partial(self._call, path, module, module.forward))
-                diversion.start()
-                stack.callback(diversion.stop)
+                patch = ForwardPatch(module, partial(self._call, path, module, module.forward))
+                patch.start()
+                stack.callback(patch.stop)
             with _Operators(self), _Functions(self):
                 return self._call('', self.model, forward, *args, **kwargs)
 
@@ -137,11 +159,6 @@ class Trace:
             lambda module, value: attributes_of(module).update({name: value}),
             lambda module: attributes_of(module).pop(name),
         )
-
-    @property
-    def is_our_work(self) -> bool:
-        visit = this_thread.visit
-        return self.is_in_our_code or (visit is not None and visit.watch.pauses > 0)
 
     def reject_all(self, obstacle: str) -> None:
         for call in self.running:
@@ -170,6 +187,7 @@ class Trace:
         with self._looking():
             self.check_reads((args, kwargs))
             before = self._look_at_arguments(call, args, kwargs)
+        attributes = list(map(Attributes, module.modules()))
         random_state, exchanges = _host_random_state(), count_exchanges()
         self.running.append(call)
         if is_in_a_custom_function() or (call.signature and call.signature.is_under_hooks):
@@ -183,16 +201,20 @@ class Trace:
         call.end = len(self.operators)
         if isinstance(module, Layer):
             call.read.update(call.inputs)
+        # A ConvModule that folds its norm sets and deletes its convolution's forward.
+        for name in {name for each in attributes for name in each.changed()} - {'forward'}:
+            call.reject(f'it changes the attribute {name}')
         if _host_random_state() != random_state:
             call.reject("it draws from Python's or NumPy's generator")
         among_all, among_some = (now > then for now, then in zip(count_exchanges(), exchanges))
         call.exchanges = among_all
-        if among_some or (among_all and not self.is_joint):
+        if among_some or (among_all and not self.is_on_all_ranks):
             call.reject('it synchronises in a subgroup, or outside our layers')
         with self._looking():
             if self._look_at_arguments(TracedCall(path, set(), (), 0), args, kwargs) != before:
                 call.reject('it overwrites an argument')
             self._look_at_result(call, result)
+            self.check_escapes(plain_tensors_in(result))
         return result
 
     def _look_at_arguments(self, call: TracedCall, args: tuple, kwargs: dict) -> Any:
@@ -210,11 +232,8 @@ class Trace:
         try:
             call.result = flatten(result, outputs)
         except NotTensors as found:
-            is_fused = str(found) in ('StandIn', 'Watched')
-            return call.reject(
-                'its last norm fuses with what follows' if is_fused else f'it gives a {found}'
-            )
-        memories = set(map(memory_of, plain_tensors_in(outputs)))
+            return call.reject(f'it gives a {found}')
+        memories = call.outputs = set(map(memory_of, plain_tensors_in(outputs)))
         if not outputs:
             call.reject('it gives no tensor')
         if len(memories) < len(outputs) or any(
@@ -222,8 +241,16 @@ class Trace:
         ):
             call.reject('its outputs share memory with each other, or with what it was given')
 
+    def check_escapes(self, tensors: list[Tensor]) -> None:
+        """A replay would not hand out what a call leaves in a global list, say."""
+        for memory in map(memory_of, tensors):
+            for call in self.makers.get(memory, ([],))[0]:
+                if call.outputs is not None and memory not in call.outputs:
+                    call.reject('it hands out a tensor that is not in its result')
+
     def check_reads(self, arguments: Any) -> None:
-        tensors = [t for t in plain_tensors_in(arguments) if not isinstance(t, Intercepted)]
+        tensors = plain_tensors_in(arguments)
+        self.check_escapes(tensors)
         for memory in map(memory_of, tensors):
             for call in reversed(self.running):
                 if self.made_at.get(memory, -1) >= call.first:
@@ -237,15 +264,18 @@ class Trace:
     def note(self, operator: Any, args: tuple, kwargs: dict, result: Any) -> None:
         name = getattr(operator, '__name__', str(operator)).partition('.')[0]
         inputs, outputs = plain_tensors_in((args, kwargs)), plain_tensors_in(result)
-        for memory in set(map(memory_of, outputs)).difference(map(memory_of, inputs)):
-            self.made_at[memory] = len(self.operators)
+        given = set(map(memory_of, inputs))
+        for tensor in outputs:
+            if (memory := memory_of(tensor)) not in given:
+                self.made_at[memory] = len(self.operators)
+                self.makers[memory] = self.running.copy(), pin_identity(tensor)
         written = set(
             map(memory_of, plain_tensors_in([*written_arguments(operator, args, kwargs)]))
         )
         for call in self.running:
             if written.intersection(call.inputs):
                 call.reject('it overwrites an argument')
-        if self.is_our_work:
+        if self.is_in_our_code:
             return self.operators.append(('', ()))
         self.operators.append((name, tuple(_scalars_in((args, kwargs)))))
         if obstacle := _obstacle_in(operator, name, args, kwargs):
@@ -277,7 +307,7 @@ class _Operators(Observer):
 
 
 class _Functions(TorchFunctionMode):
-    """Sees what the dispatcher does not: hooks on tensors, and the operands of a fused add."""
+    """Sees what the dispatcher does not: hooks on tensors, and reads by NumPy."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -287,10 +317,6 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if not self.trace.is_our_work:
-            if function in _HOST_FUNCTIONS:
-                self.trace.reject_all(f'it calls {function.__name__}')
-            if any(issubclass(kind, Intercepted) for kind in types):
-                with subclasses_ignored():
-                    self.trace.check_reads(args)
+        if function in _HOST_FUNCTIONS and not self.trace.is_in_our_code:
+            self.trace.reject_all(f'it calls {function.__name__}')
         return function(*args, **(kwargs or {}))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.autograd import is_replaying
+from ..compat.autograd import is_in_backward
 from ..compat.compiler import can_order_operators, is_compiling, is_exporting
 from ..core import custom_operators
 from ..core.compiled import has_other_ranks
@@ -88,7 +88,7 @@ def _define(name: str) -> None:
 
 
 def _is_first_pass(like: Tensor) -> Tensor:
-    return like.new_full((), not is_replaying(), dtype=torch.bool)
+    return like.new_full((), not is_in_backward(), dtype=torch.bool)
 
 
 if custom_operators.IS_AVAILABLE:
@@ -102,7 +102,7 @@ if custom_operators.IS_AVAILABLE:
 def is_first_pass(like: Tensor) -> Tensor | bool:
     """False while checkpointing repeats a forward. Compiled code asks again each time it runs."""
     if not is_compiling():
-        return not is_replaying()
+        return not is_in_backward()
     if is_exporting():
         return True
     return torch.ops.mmsyncnorm.is_first_pass(like.detach())

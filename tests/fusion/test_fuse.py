@@ -1,6 +1,7 @@
-"""fuse() changes neither results nor keys nor hooks, and fuses what it has seen to be safe."""
+"""fuse() changes neither results nor keys nor hooks, and fuses what a block's forward allows."""
 
 import copy
+import logging
 import pickle
 from unittest import mock
 
@@ -17,21 +18,24 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmsyncnorm import FusedInstanceNorm2d, InPlaceABN, convert, fuse, revert
-from mmsyncnorm.conversion.fusing import outcomes
+from mmsyncnorm.conversion.outcomes import outcomes
+from mmsyncnorm.preview.measure import allocated
 
 
 class Custom(nn.Module):
-    def __init__(self, flow):
+    def __init__(self, flow, is_traceable=True):
         super().__init__()
         self.conv, self.other_conv = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1)
         self.bn, self.other_bn = nn.BatchNorm2d(4), nn.BatchNorm2d(4)
         self.relu, self.skip = nn.ReLU(inplace=True), nn.Identity()
         self.branch = nn.Sequential(ConvModule(4, 4, 1, norm_cfg={'type': 'BN'}, act_cfg=None))
-        self.flow, self.flag, self.calls = flow, False, []
+        self.flow, _, self.act = *FLOWS[flow], ACTS.get(flow)
+        self.flag, self.calls = False, None if is_traceable else []
 
     def forward(self, x):
-        self.calls.append(1)
-        return self.other_conv(FLOWS[self.flow][0](self, self.conv(x), x * 1))
+        if self.calls is not None:
+            self.calls.append(1)
+        return self.other_conv(self.flow(self, self.conv(x), x * 1))
 
 
 def add_in_place(m, h, x):
@@ -74,12 +78,12 @@ FLOWS = {
     'method': (lambda m, h, x: m.bn(h).relu_(), ['relu']),
     'elu': (lambda m, h, x: F.elu(m.skip(m.bn(h)), alpha=0.5), ['elu']),
     'twice': (lambda m, h, x: torch.relu(m.bn(h)) * F.relu(m.bn(x)), ['relu', 'relu']),
-    'twice, differently': (lambda m, h, x: torch.relu(m.bn(h)) * F.elu(m.bn(x)), []),
+    'twice, differently': (lambda m, h, x: torch.relu(m.bn(h)) * F.elu(m.bn(x)), ['relu', 'elu']),
     'add': (lambda m, h, x: m.relu(m.bn(h) + x), ['add relu']),
     'add on the right': (lambda m, h, x: torch.relu_(x + m.bn(h)), ['add relu']),
     'add its input': (lambda m, h, x: F.elu(torch.add(m.bn(h), h), inplace=True), ['add elu']),
     'add in place': (add_in_place, ['add relu']),
-    'add a submodule': (lambda m, h, x: m.relu(m.branch(h) + x), ['add relu']),
+    'add a submodule': (lambda m, h, x: m.relu(m.branch[0](h) + x), ['add relu']),
     'leaky output overwritten': (
         lambda m, h, x: F.leaky_relu(m.bn(h).add(x)).mul_(2),
         ['add leaky_relu'],
@@ -88,7 +92,13 @@ FLOWS = {
     'residual overwritten later': (overwrite_the_residual_later, ['add relu']),
     'steered by the mode': (lambda m, h, x: m.relu(m.bn(h)) if m.training else m.bn(h), ['relu']),
     'unfused output overwritten': (lambda m, h, x: m.bn(h).mul_(x.detach()), []),
-    'broadcast add': (lambda m, h, x: m.relu(m.bn(h) + x.mean(1, keepdim=True)), []),
+    'broadcast add': (lambda m, h, x: m.relu(x.mean(1, keepdim=True) + m.bn(h)), []),
+    'work between': (lambda m, h, x: m.relu(m.bn(h) + x.sin()), []),
+    'other layout': (lambda m, h, x: m.relu(x.mT.contiguous().mT + m.bn(h)).mT.view(x.shape), []),
+    'other layout, second': (
+        lambda m, h, x: (r := x.mT, m.relu(m.bn(h) + r))[1].view(-1).view_as(x),
+        ['add relu'],
+    ),
     'scaled add': (lambda m, h, x: m.relu(torch.add(m.bn(h), x, alpha=2)), []),
     'add a number': (lambda m, h, x: m.relu(m.bn(h) + 1), []),
     'add itself': (lambda m, h, x: m.relu((out := m.bn(h)) + out), []),
@@ -98,26 +108,26 @@ FLOWS = {
         ['add leaky_relu'],
     ),
     'used twice': (lambda m, h, x: F.relu(out := m.bn(h)) * out, []),
-    'once without activation': (lambda m, h, x: m.relu(m.bn(h)) * m.bn(x), []),
+    'once without activation': (lambda m, h, x: m.relu(m.bn(h)) * m.bn(x), ['relu']),
     'kept on the module': (keep_the_output, []),
-    'statement': (activate_as_a_statement, ['relu']),
+    'statement': (activate_as_a_statement, []),
     'no gradients': (norm_without_gradients, []),
     'other activation': (lambda m, h, x: F.mish(m.bn(h)), []),
     'other activation in place': (lambda m, h, x: F.mish(m.bn(h), inplace=True), []),
-    'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, ['relu']),
+    'steered by data': (lambda m, h, x: m.relu(m.bn(h)) if h.sum() > -1e9 else h, []),
     'steered by type': (
         lambda m, h, x: F.elu(out) if torch.is_tensor(out := m.bn(h)) else F.relu(out),
-        ['elu'],
+        [],
     ),
-    'shape unpacked': (lambda m, h, x: m.relu(out := m.bn(h)).view(*out.shape), ['relu']),
+    'shape unpacked': (lambda m, h, x: m.relu(out := m.bn(h)).view(*out.shape), []),
     'shape read first': (
         lambda m, h, x: ((out := m.bn(h)).size(1) + out.dim()) * m.relu(out),
-        ['relu'],
+        [],
     ),
     'dropout that is off': (lambda m, h, x: m.relu(F.dropout2d(m.bn(h), 0.0)), ['relu']),
     'checkpointed': (
         lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=True),
-        ['relu'],
+        [],
     ),
     'checkpointed up to the add': (
         lambda m, h, x: m.relu(checkpoint(lambda h: m.bn(h) + h, h, use_reentrant=True)),
@@ -125,7 +135,7 @@ FLOWS = {
     ),
     'checkpointed, not reentrant': (
         lambda m, h, x: checkpoint(lambda h: F.relu(m.bn(h)), h, use_reentrant=False),
-        ['relu'],
+        [],
     ),
     'checkpointed activation': (
         lambda m, h, x: checkpoint(lambda h: F.relu(h).sin(), m.bn(h), use_reentrant=False),
@@ -147,23 +157,26 @@ SPELLINGS = {
     'elu': [nn.ELU(0.5), nn.ELU(inplace=True)],
     'leaky_relu': [nn.LeakyReLU(0.2), nn.LeakyReLU(-0.5), lambda z: F.leaky_relu_(z, 0.3)],
 }
+ACTS = {}
 for name, spellings in SPELLINGS.items():
     for number, act in enumerate(spellings):
-        FLOWS[f'{name} {number}'] = lambda m, h, x, act=act: act(m.bn(h * 3)), [name]
+        ACTS[f'{name} {number}'] = ACTS[f'add {name} {number}'] = act
+        FLOWS[f'{name} {number}'] = lambda m, h, x: m.act(m.bn(h * 3)), [name]
         FLOWS[f'add {name} {number}'] = (
-            lambda m, h, x, act=act: act(m.bn(h) + x) + x.mul_(2),
+            lambda m, h, x: m.act(m.bn(h) + x) + x.mul_(2),
             [f'add {name}'],
         )
 
 
 @pytest.mark.parametrize('flow', FLOWS)
-def test_a_users_own_block(flow, caplog):
+@pytest.mark.parametrize('is_traceable', [True, False])
+def test_a_users_own_block(flow, is_traceable, caplog):
     x = torch.randn(3, 4, 5, 5)
     for recomputes, is_frozen in ((True, False), (False, False), (True, True)):
-        model = randomised(Custom(flow))
+        model = randomised(Custom(flow, is_traceable))
         model.bn.requires_grad_(not is_frozen)
         fused = fused_copy(model, recomputes)
-        assert not fused.calls and fused_calls(fused, x) == FLOWS[flow][1]
+        assert not fused.calls and fused_calls(fused, x) == FLOWS[flow][1] * is_traceable
         for training in (False, False) if is_frozen else (True, True, False, False):
             assert_same_training(
                 fused.train(training), model.train(training), x, 'checkpointed' not in flow
@@ -171,7 +184,7 @@ def test_a_users_own_block(flow, caplog):
         for _ in range(2):
             with torch.no_grad():
                 assert error(fused(x), model(x)) < 1e-5
-        assert len(fused.calls) == len(model.calls) and 'for the next' not in caplog.text
+        assert fused.calls == model.calls and not caplog.text
         assert error(getattr(fused, 'kept', x), getattr(model, 'kept', x)) < 1e-5
 
 
@@ -205,49 +218,44 @@ def test_instance_norm():
     assert_same_training(fused, model, x)
 
 
-def test_the_log_says_what_was_fused_and_why_the_rest_was_not():
-    flows = 'add in place', 'used twice', 'broadcast add', 'other activation'
+def test_the_log_counts_what_was_fused_and_gives_reasons_for_the_rest():
+    flows = *['add in place'] * 2, 'used twice', 'broadcast add', 'other activation', 'checkpointed'
     model = convert(nn.Sequential(*map(Custom, flows)), {'type': 'naiveSyncBN2d'})
-    with mock.patch('mmsyncnorm.conversion.fusing.print_log') as log:
+    with mock.patch('mmsyncnorm.conversion.outcomes.print_log') as log:
         fuse(model.append(nn.BatchNorm2d(4)))
         assert not log.called
         for _ in range(2):
             model(torch.randn(3, 4, 5, 5))
-    assert log.call_count == 1
-    for line in (
-        'fused 0.bn + add + relu',
-        'left 0.other_bn: it is the residual of an add',
-        'left 1.bn: its output is also used by mul',
-        'left 1.other_bn: it has not run',
-        'left 2.bn: the add after it broadcasts',
-        'left 3.bn: no activation that fuses follows (next: mish)',
-        'left 4: BatchNorm2d is not converted',
-    ):
-        assert line in log.call_args.args[0]
+    (short, _), (full, _, level) = (call.args for call in log.call_args_list)
+    assert short.splitlines() == [
+        'mmsyncnorm fused 2 of 19 norm layers:',
+        '    2 fused with add + relu',
+        '   10 left, such as 0.branch.0.bn: it has not run',
+        '    3 left, such as 0.bn: no activation that fuses follows it in its block',
+        '    1 left, such as 2.bn: its output is also used elsewhere',
+        '    1 left, such as 3.bn: the add after it broadcasts, or changes the type or layout',
+        '    1 left, such as 5.bn: Custom is not traced, since it uses checkpoint',
+        '    1 left, such as 6: BatchNorm2d is not converted',
+    ]
+    assert level == logging.DEBUG and '1.other_bn: add + relu' in full and full.count('\n') == 18
 
 
-@pytest.mark.parametrize(
-    'use, reason',
-    [
-        (lambda y: 1 - y.sigmoid(), '(next: sigmoid, rsub)'),
-        (lambda y: y.requires_grad * y, '(next: a read of requires_grad)'),
-        (lambda y: torch.vmap(torch.sin)(y) + y.relu(), 'used outside Python, by sin'),
-    ],
-)
-def test_the_reason_names_what_follows(monkeypatch, use, reason):
-    monkeypatch.setitem(FLOWS, 'use', (lambda m, h, x: use(m.bn(h)), None))
-    model = fused_copy(Custom('use'))
-    model(torch.randn(2, 4, 3, 3))
-    assert outcomes(model)['bn'].obstacle.endswith(reason)
+def test_the_fused_forward_can_be_printed():
+    model = fused_copy(resnet(18)[6:7])
+    model(torch.randn(2, 64, 4, 4))
+    assert [str(model[0].forward).count(f'norm_{name}(') for name in ('relu', 'add_relu')] == [1, 1]
 
 
-def test_other_norms_are_named_as_left_alone():
+def test_other_norms_are_named():
     frozen = type('FrozenBatchNorm2d', (nn.Identity,), {})
     model = fuse(
         nn.Sequential(nn.LayerNorm(4), type('LlamaRMSNorm', (nn.Identity,), {})(), frozen())
     )
-    names = 'LayerNorm', 'LlamaRMSNorm', 'FrozenBatchNorm2d'
-    assert [why for _, why in outcomes(model).values()] == [f'{n} is left alone' for n in names]
+    assert [why for _, why in outcomes(model).values()] == [
+        "LayerNorm keeps torch's kernel, and is recomputed",
+        'LlamaRMSNorm is left alone',
+        'FrozenBatchNorm2d is left alone',
+    ]
 
 
 def test_a_norm_that_its_convolution_folds_is_named_so():
@@ -266,7 +274,7 @@ def test_a_norm_that_the_runner_folds_is_named_so():
 
 
 def test_the_log_names_activations_before_an_add():
-    with mock.patch('mmsyncnorm.conversion.fusing.print_log') as log:
+    with mock.patch('mmsyncnorm.conversion.outcomes.print_log') as log:
         fuse(resnet(18, norm=InPlaceABN)[5:7])(torch.randn(2, 64, 4, 4))
     assert 'weights: 5.norms.1, 6.norms.1, 6.downsample.1. Take' in log.call_args.args[0]
 
@@ -354,7 +362,7 @@ def test_ranks(ranks):
     assert error(sum(found), fused_on_a_rank(0, model.double(), [x.double()])) < 1e-4
 
 
-@pytest.mark.parametrize('name, count', [('resnet50', 49), ('densenet121', 121)])
+@pytest.mark.parametrize('name, count', [('resnet50', 49), ('densenet121', 5)])
 def test_torchvision(name, count):
     torchvision = pytest.importorskip('torchvision')
     model, x = randomised(getattr(torchvision.models, name)()).eval(), torch.randn(1, 3, 32, 32)
@@ -367,7 +375,8 @@ def test_torchvision(name, count):
 def test_a_graph_module_is_fused_copied_and_switched():
     model, x = randomised(resnet(18)[:6]), torch.randn(2, 3, 16, 16)
     fused = fused_copy(torch.fx.symbolic_trace(model))
-    assert len(fused_calls(fused, x, first_steps=2)) == 5  # Its copies drop all hooks.
+    fused(x), model(x)
+    assert sum(what is not None for what, _ in outcomes(fused).values()) == 5
     for each, twin in ((copy.deepcopy(fused), copy.deepcopy(model)), (fused.eval(), model.eval())):
         for _ in range(2):
             assert_same_training(each, twin, x)
@@ -379,10 +388,14 @@ def test_monais_unet_with_dropout_that_is_off():
     assert fused_calls(fused_copy(model, norm='fusedIN2d'), x) == ['leaky_relu'] * 18
 
 
-def test_a_config_s_in_place_layer_fuses_and_recomputes_by_itself():
+def test_a_config_s_in_place_layer_recomputes_by_itself_and_does_not_complain(caplog):
     model, x = randomised(resnet(18)[:7]), torch.randn(2, 3, 24, 24)
     ours = resnet(18, norm=MODELS.get('inplaceABNSync'))[:7]
     ours.load_state_dict(model.state_dict())
-    assert fused_calls(ours, x, first_steps=2) == ['relu'] + ['relu', 'add relu'] * 3
     for _ in range(2):
         assert_same_training(ours, model, x)
+    x, outputs = torch.randn(2, 3, 64, 64), []
+    held = [
+        allocated(lambda each=each: outputs.append(each(x)), x.device)[0] for each in (ours, model)
+    ]
+    assert held[0] < 0.8 * held[1] and 'saves no memory' not in caplog.text

@@ -30,6 +30,11 @@ def tensors_held(model, steps=3):
     return counts
 
 
+class Untraceable(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)
+
+
 def convolution():
     return nn.Conv2d(8, 8, 1, bias=False)
 
@@ -38,15 +43,18 @@ def convolution():
     'activation, for_each_norm',
     [
         *((act, 1) for act in (nn.ReLU(), nn.ReLU6(True), nn.SiLU(True), nn.GELU(), Swish())),
-        (nn.Identity(), 1),
-        # These have no kernel, so the next convolution keeps their result.
-        *((act, 2) for act in (nn.PReLU(), nn.Mish(), nn.Mish(True), nn.Hardtanh(inplace=True))),
+        *((act, 1) for act in (nn.Identity(), nn.Mish(), nn.Mish(True), nn.Hardtanh(inplace=True))),
+        (nn.PReLU(), 2),  # It is not made again, so the next convolution keeps its result.
     ],
     ids=str,
 )
-def test_a_norms_output_is_not_held(activation, for_each_norm):
+@pytest.mark.parametrize('is_traced', [True, False])
+def test_a_norms_output_is_not_held(activation, for_each_norm, is_traced):
+    if isinstance(activation, Swish) and not is_traced:
+        for_each_norm = 3  # Nor are its sigmoid and its product.
     stages = [(nn.BatchNorm2d(8), copy.deepcopy(activation), convolution()) for _ in range(3)]
-    model = nn.Sequential(convolution(), *(layer for stage in stages for layer in stage))
+    kind = nn.Sequential if is_traced else Untraceable
+    model = kind(convolution(), *(layer for stage in stages for layer in stage))
     fused = fused_copy(model)
     assert set(tensors_held(fused)) == {3 * for_each_norm}
     model.load_state_dict(fused.state_dict())

@@ -5,22 +5,22 @@ import random
 
 import pytest
 import torch
-from support.models import flat, fused_copy
-from support.random_forward import LATE_HOOKS, RandomForward
+from support.models import flat, fused_calls, fused_copy
+from support.random_forward import LATE_CHANGES, RandomForward
 from support.truth import CASES, randomised
 
-from mmsyncnorm.conversion.fusing import outcomes
+from mmsyncnorm.fusion import recipes
 
 
 def history(model, x):
     """Ends where torch refuses a backward, as it does for some writes in place."""
+    model.take_a_class_of_its_own()
     for step in range(6):
         torch.manual_seed(step)
         model.step = step
-        if step == model.hooked_at:
-            LATE_HOOKS[model.late_hook](model.relu)
-        if step == model.thawed_at:
-            model.requires_grad_().train()
+        for start, change in model.changes:
+            if start == step:
+                LATE_CHANGES[change](model)
         model.zero_grad()
         y = model(x.detach().requires_grad_())
         y.sin().sum().backward()
@@ -31,30 +31,27 @@ def history(model, x):
 
 
 @pytest.mark.filterwarnings('ignore:To copy construct', 'ignore:Using a non-full backward hook')
-def test_random_forwards():
-    compared = fused_norms = refused = 0
+def test_random_forwards(monkeypatch):
+    compared = fused_norms = 0
     for seed in range(CASES * 2):
         draw = random.Random(seed)
         torch.manual_seed(seed)
         model, x = randomised(RandomForward(draw), seed).double(), torch.randn(2, 3, 4, 4).double()
         for norm in model.norms:
             norm.train(draw.random() < 0.7).requires_grad_(draw.random() < 0.7)
+        # A write through `.data` that begins later is found only by a comparison.
+        period = 1 if '.data' in model.source else 100
+        monkeypatch.setattr(recipes, 'STEPS_BETWEEN_COMPARISONS', period)
         fused = fused_copy(model, draw.random() < 0.7)
         try:
             expected = list(history(copy.deepcopy(model), x))
         except RuntimeError as refusal:
-            assert 'inplace' in str(refusal)
+            assert 'inplace' in str(refusal) or 'backward hooks' in str(refusal)
             continue
         try:
-            found = list(history(fused, x))
-        except RuntimeError as refusal:
-            assert 'which was not so in the steps that fusion learnt from' in str(refusal), seed
-            refused += 1
-            continue
-        try:
-            torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-8)
-        except AssertionError as mismatch:
-            pytest.fail(f'Seed {seed}: {mismatch}')
+            torch.testing.assert_close(list(history(fused, x)), expected, rtol=1e-8, atol=1e-8)
+        except (AssertionError, RuntimeError) as mismatch:
+            pytest.fail(f'Seed {seed}: {mismatch}\n{model.source}\n{model.changes}')
         compared += 1
-        fused_norms += sum(outcome.fused is not None for outcome in outcomes(fused).values())
-    assert compared > CASES and fused_norms > CASES / 2 and refused <= CASES / 50
+        fused_norms += len(fused_calls(fused_copy(model), x))
+    assert compared > CASES and fused_norms > CASES / 2

@@ -17,9 +17,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmsyncnorm import NaiveSyncBatchNorm2d, SyncND, fuse
-from mmsyncnorm.conversion.fusing import outcomes
+from mmsyncnorm.conversion.outcomes import outcomes
 from mmsyncnorm.functional import AllReduce
-from mmsyncnorm.fusion import usage
 
 
 class Case(nn.Module):
@@ -149,21 +148,37 @@ class ConsumerInsideACheckpoint(Case):
         return torch.tensor(self.helper.calls)
 
 
+class AsksForAGradient(Case):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        z = self.act(y)
+        return z + torch.autograd.grad(z.sum(), y, retain_graph=True)[0] if self.step else z
+
+
+class WritesWithoutGradientsFromStepTwo(Case):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        with torch.no_grad():
+            y.mul_(2) if self.step == 2 else None
+            z = y.sin()
+        y = F.leaky_relu(y, inplace=self.step % 2 == 1)
+        with torch.no_grad():
+            y.add_(z) if self.step == 4 else None
+        return self.head(y)
+
+
+class WritesBeforeAnActivationInPlace(Case):
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        with torch.no_grad():
+            y.mul_(2) if self.step >= 2 else None
+        return self.head(F.silu(y, inplace=True))
+
+
 class CompiledActivation(Case):
     def forward(self, x):
         y = self.norm(self.conv(x))
         return self.head(compiled_relu(y) if self.step % 4 in (0, 3) else self.act(y))
-
-
-class AlsoUsedByAScriptedFunction(Case):
-    def forward(self, x):
-        y = self.norm(self.conv(x))
-        z = y + x
-        return self.head(self.act(z) + torch.jit.script(wave)(z))
-
-
-def wave(y):
-    return y.sin()
 
 
 def compiled_relu(y):
@@ -247,12 +262,12 @@ ACTIVATIONS = {
 class Surprising(nn.Module):
     """From step 2 on, it also uses one of the tensors on the way to the activation."""
 
-    def __init__(self, surprise, activation, place, start=2):
+    def __init__(self, surprise, activation, place):
         super().__init__()
         self.conv, self.head = nn.Conv2d(4, 4, 1, bias=False), nn.Conv2d(4, 4, 1)
         self.norm = randomised(NaiveSyncBatchNorm2d(4))
         self.surprise, self.activation = SURPRISES[surprise], ACTIVATIONS[activation]
-        self.place, self.start, self.step = place, start, 0
+        self.place, self.step = place, 0
 
     def before_step(self, number):
         self.step = number
@@ -261,7 +276,7 @@ class Surprising(nn.Module):
         found = []
 
         def look(place, tensor):
-            if self.step >= self.start and self.place == place:
+            if self.step >= 2 and self.place == place:
                 found.append(self.surprise(tensor))
 
         z = plain = self.norm(self.conv(x))
@@ -274,40 +289,24 @@ class Surprising(nn.Module):
         return self.head(y) + sum(found)
 
 
-NO_NODE_YET = ['before the add', 'after the add', 'the sum']
-
-
 @pytest.mark.parametrize(
-    'place', ['plain', *NO_NODE_YET, 'plain, at last', 'at last', 'the sum, at last']
+    'place',
+    [
+        'plain',
+        'before the add',
+        'after the add',
+        'the sum',
+        'plain, at last',
+        'at last',
+        'the sum, at last',
+    ],
 )
 @pytest.mark.parametrize('surprise', SURPRISES)
 def test_a_use_that_begins_later(surprise, place):
     for activation in ACTIVATIONS:
         if surprise == 'overwritten' and 'at last' in place and activation != 'relu':
             continue  # torch's own backward refuses that.
-        start = 0 if surprise == 'a custom function' and place in NO_NODE_YET else 2
-        assert_same_history(lambda a=activation, s=start: Surprising(surprise, a, place, s))
-
-
-@pytest.mark.parametrize('place', NO_NODE_YET)
-def test_a_custom_function_that_would_lose_its_gradient_is_refused(place):
-    with pytest.raises(RuntimeError, match='custom autograd function.*from the first step on'):
-        history(lambda: Surprising('a custom function', 'relu', place), True)
-
-
-def test_a_gradient_that_would_miss_the_activation_is_refused_and_then_served():
-    class AsksForAGradient(Case):
-        def forward(self, x):
-            y = self.norm(x)
-            z = self.act(y)
-            return torch.autograd.grad(z.sum(), y)[0] - (z > 0).float() if self.step else z
-
-    model, x = fuse(AsksForAGradient()), torch.randn(3, 4, 5, 5)
-    model(x)
-    model.step = 1
-    with pytest.raises(RuntimeError, match="gradient of a fused norm's output"):
-        model(x)
-    assert not any(model(x).any() for _ in range(3))
+        assert_same_history(lambda a=activation: Surprising(surprise, a, place))
 
 
 @pytest.mark.parametrize('victim', ['input', 'residual', 'its data'])
@@ -321,10 +320,7 @@ def test_an_operand_overwritten_before_the_activation(victim, start):
                 {'input': h, 'residual': x, 'its data': x.data}[victim].mul_(2)
             return F.relu(z)
 
-    if start == 0:
-        return assert_same_history(lambda: Overwrites('numpy', 'relu', ''))
-    with pytest.raises(RuntimeError, match='overwritten too early'):
-        history(lambda: Overwrites('numpy', 'relu', ''), True)
+    assert_same_history(lambda: Overwrites('numpy', 'relu', ''))
 
 
 def test_a_hook_removed_between_a_checkpoints_forward_and_its_backward():
@@ -339,34 +335,24 @@ def test_a_hook_removed_between_a_checkpoints_forward_and_its_backward():
     assert error(*found) < 1e-5
 
 
-def test_a_norm_is_fused_again_once_the_surprise_is_over(monkeypatch, caplog):
-    monkeypatch.setattr(usage, 'FORWARDS_BEFORE_RETRY', 3)
-    model, x, fused = fuse(OutputUsedTwiceFromStepTwo()), torch.randn(3, 4, 5, 5), []
-    for model.step in (0, 0, 2, 0, 0, 0, 0):
-        model(x)
-        fused.append(outcomes(model)['norm'].fused)
-    assert fused == ['relu', 'relu', None, None, None, None, 'relu']
-    assert 'unfused for the next 3 steps' in caplog.text
-
-
-def test_inference_mode_runs_unfused_and_says_so(caplog):
+def test_inference_mode_fuses():
     model = nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()).eval()
     fused, x = fused_copy(model), torch.randn(3, 4, 5, 5)
     with torch.inference_mode():
-        assert not fused_calls(fused, x) and error(fused(x), model(x)) < 1e-6
-    assert 'inference mode' in caplog.text
+        assert fused_calls(fused, x) == ['relu'] and error(fused(x), model(x)) < 1e-6
 
 
-class TwoBranches(Block):
+class TwoBranches(nn.Module):
     """A block with a downsample, in which one rank may do something of its own."""
 
     def __init__(self, between):
-        super().__init__([(4, 4, 1, 1), (4, 8, 1, 1)], nn.Conv2d, NaiveSyncBatchNorm2d)
+        super().__init__()
+        self.block = Block([(4, 4, 1, 1), (4, 8, 1, 1)], nn.Conv2d, NaiveSyncBatchNorm2d)
         self.tail, self.spare = NaiveSyncBatchNorm2d(8), NaiveSyncBatchNorm2d(8)
         self.whitening, self.between, self.oddity = SyncND(8, block=2, n_iter=2), between, None
 
     def forward(self, x):
-        y = super().forward(x)
+        y = self.block(x)
         spare = self.spare(y)
         if self.oddity != 'drops an output':
             F.relu(spare + y)
@@ -392,24 +378,15 @@ def train_with_an_odd_rank(rank, model, xs, oddity, start):
             x = xs[rank].clone().requires_grad_()
             own(x).sin().sum().backward()
         found.append(torch.cat([x.grad.flatten(), *(b.flatten() for b in own.buffers())]))
-    return error(*found), outcomes(own)['downsample.1'].fused
+    return error(*found), outcomes(own)['block.downsample.1'].fused
 
 
 @pytest.mark.parametrize('between', [None, 'whitening', 'sum'])
 @pytest.mark.parametrize('start', [0, 2])
 def test_ranks_exchange_in_the_unfused_order_whatever_one_of_them_does(ranks, between, start):
     model, xs = randomised(TwoBranches(between)), torch.randn(5, 4, 5, 5).split([2, 3])
-    hooks = [f'hooks {name}' for name in ('norms.1', 'downsample.1', 'downsample', 'tail')]
+    names = 'block.norms.1', 'block.downsample.1', 'block.downsample', 'block.relu', 'tail'
+    hooks = [f'hooks {name}' for name in names]
     for oddity in ('is not fused', 'drops an output', 'uses an output twice', *hooks):
         (first, fused), (second, _) = ranks(2).run(train_with_an_odd_rank, model, xs, oddity, start)
         assert max(first, second) < 1e-4 and fused == 'add + relu', oddity
-
-
-def test_validation_knows_of_a_use_that_only_the_graph_showed():
-    model, x = AlsoUsedByAScriptedFunction(), torch.randn(3, 4, 5, 5)
-    found = []
-    for each in (model, fuse(copy.deepcopy(model))):
-        each(x).sum().backward()
-        with torch.no_grad():
-            found.append(torch.stack([each.eval()(x) for _ in range(3)]))
-    assert error(found[1], found[0]) < 1e-5

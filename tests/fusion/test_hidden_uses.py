@@ -3,12 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.backends import needs_copy_on_write
 from support.random_forward import mask_a_channel
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmsyncnorm import convert, fuse
+from mmsyncnorm.conversion.outcomes import outcomes
+from mmsyncnorm.fusion import recipes
 
 pytestmark = pytest.mark.filterwarnings(
     'ignore:To copy construct', 'ignore:Using a non-full backward hook'
@@ -64,9 +65,8 @@ def assert_like_stock(body=usual, step=train, inplace=False):
         torch.testing.assert_close(found, expected, rtol=1e-7, atol=1e-9)
 
 
-@torch.jit.script
-def gate(y):
-    return torch.sigmoid(y.mean([2, 3], keepdim=True))
+def through_dlpack(y):
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)).clone()
 
 
 def assigned_to_data(y):
@@ -75,7 +75,7 @@ def assigned_to_data(y):
     return memory * 1
 
 
-HIDDEN_USES = [torch.tensor, assigned_to_data, torch.vmap(torch.tanh), gate]
+HIDDEN_USES = [torch.tensor, assigned_to_data, torch.vmap(torch.tanh), through_dlpack]
 
 
 def also(use, start, adds):
@@ -87,41 +87,26 @@ def also(use, start, adds):
     return body
 
 
+@pytest.mark.parametrize('start', [0, LATE])
 @pytest.mark.parametrize('step', [train, evaluate, train_the_head])
 @pytest.mark.parametrize('use', HIDDEN_USES)
-def test_a_hidden_use_from_the_first_step_gives_the_stock_result(use, step):
+def test_a_hidden_use_gives_the_stock_result(use, step, start):
     for adds, inplace in ((False, False), (False, True), (True, True)):
-        assert_like_stock(also(use, 0, adds), step, inplace)
+        assert_like_stock(also(use, start, adds), step, inplace)
 
 
-@pytest.mark.parametrize('step', [train, evaluate])
-@pytest.mark.parametrize('use', HIDDEN_USES)
-def test_a_hidden_use_that_begins_later_is_refused_with_its_cure(use, step):
-    for adds, inplace in ((False, False), (False, True), (True, True)):
-        with pytest.raises(RuntimeError, match='outside Python.*from the first step on'):
-            history(also(use, LATE, adds), step, inplace, lambda net: fuse(convert(net)))
-
-
-def test_a_reentrant_checkpoint_that_begins_later_before_an_add_is_refused():
+def test_a_reentrant_checkpoint_that_begins_later_before_an_add():
     def body(net, x):
         y = net.norm(net.conv(x))
         y = checkpoint(torch.tanh, y, use_reentrant=True) if net.step >= LATE else y
         return net.act(y + x)
 
-    with pytest.raises(RuntimeError, match='from the first step on'):
-        history(body, train, False, lambda net: fuse(convert(net)))
+    assert_like_stock(body)
 
 
 def keeps_a_feature(net, x):
     net.feature = y = net.norm(net.conv(x))
     return net.head(F.silu(y))
-
-
-def test_a_scripted_loss_on_a_kept_feature():
-    def step(net, x):
-        (net(x).square().mean() + gate(net.feature).mean()).backward()
-
-    assert_like_stock(keeps_a_feature, step)
 
 
 def test_a_feature_that_is_kept_as_an_alias():
@@ -185,10 +170,30 @@ def test_a_write_through_data_after_an_activation_that_has_no_kernel():
     assert_like_stock(body)
 
 
-@needs_copy_on_write
 @pytest.mark.parametrize('inplace', [False, True])
-def test_a_write_through_data_that_begins_later(inplace):
+def test_a_write_through_data_that_begins_later_is_found_at_the_next_comparison(
+    inplace, monkeypatch, caplog
+):
+    monkeypatch.setattr(recipes, 'STEPS_BETWEEN_COMPARISONS', LATE)
     assert_like_stock(rounded_from(LATE), inplace=inplace)
+    assert 'earlier steps had the gradients of the unwritten values' in caplog.text
+
+
+@pytest.mark.parametrize('start', [0, LATE])
+@pytest.mark.parametrize('recompute', [True, False])
+def test_a_hook_that_prunes_the_output_of_a_fused_block(start, recompute):
+    found = []
+    for prepare in (lambda net: net), lambda net: fuse(convert(net), recompute):
+        torch.manual_seed(0)
+        block = nn.Sequential(nn.Conv2d(4, 4, 1, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        net = prepare(nn.Sequential(block, nn.Conv2d(4, 4, 1)).double())
+        for step in range(LATE + 2):
+            if step == start:
+                block.register_forward_hook(mask_a_channel)
+            train(net, torch.randn(3, 4, 6, 6).double())
+        found.append([p.grad for p in net.parameters()])
+    torch.testing.assert_close(*found, rtol=1e-7, atol=1e-9)
+    assert 'written where autograd does not see it' in outcomes(net)['0.1'].obstacle
 
 
 HOOKS = {

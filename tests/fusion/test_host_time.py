@@ -9,8 +9,13 @@ from benchmarks import host_time
 import mmsyncnorm
 
 # For each norm. An older torch adds a few wrappers.
-MOST_CALLS = {'convert': 24, 'fuse(recompute=False)': 56, 'fuse()': 76}
-SPARE = 0 if torch.__version__ >= '2.8' else 12
+MOST_CALLS = {
+    'convert': 25,
+    'fuse(recompute=False)': 32,
+    'fuse()': 52,
+    'fuse(), with no block traced': 66,
+}
+SPARE = 0 if torch.__version__ >= '2.8' else 9
 
 
 def calls_for_each_norm(step):
@@ -30,6 +35,6 @@ def calls_for_each_norm(step):
 def test_calls_in_a_step(name, changes_shapes):
     x = torch.randn(2, host_time.CHANNELS, 4, 4)
     step = host_time.step_of(host_time.models()[name], [x], changes_shapes)
-    for _ in range(2):
+    for _ in range(3):
         step()
     assert calls_for_each_norm(step) <= MOST_CALLS[name] + SPARE

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mmsyncnorm import FusedBatchNorm2d, FuseNormHook, NaiveSyncBatchNorm2d
-from mmsyncnorm.conversion.fusing import outcomes
+from mmsyncnorm.conversion.outcomes import outcomes
 
 
 class Net(BaseModel):

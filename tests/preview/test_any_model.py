@@ -133,7 +133,9 @@ def test_every_norm_is_counted_with_its_reason(capsys):
     assert preview(model, torch.randn(4, 3, 9, 9)).agrees
     output = capsys.readouterr().out
     assert 'Norms: 4 found, 2 converted, 1 fused.' in output
-    assert 'LayerNorm is left alone' in output and 'FrozenBatchNorm2d is left alone' in output
+    assert (
+        "LayerNorm keeps torch's kernel" in output and 'FrozenBatchNorm2d is left alone' in output
+    )
     assert 'efficient_conv_bn_eval' in output and 'has not run' not in output
 
 

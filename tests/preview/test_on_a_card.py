@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from support import virtual_card
 from support.backends import needs_gpu
 from support.commands import run
 from torch import nn
@@ -13,7 +12,7 @@ from torch import nn
 import mmsyncnorm
 from mmsyncnorm.preview import contenders, trial
 from mmsyncnorm.preview.any_model import workload_of_model
-from mmsyncnorm.replay.recording import Recording
+from mmsyncnorm.replay.graphed import GraphedCall
 
 pytestmark = needs_gpu
 CARD = torch.device('cuda', 0)
@@ -44,10 +43,6 @@ mmsyncnorm.preview_model(model, torch.randn(8, 4, 64).cuda(), steps=1)
 """
 
 
-@pytest.mark.skipif(
-    virtual_card.IS_RUNNING and torch.__version__ < '2.2',
-    reason='this torch asks NVML for its message when memory runs out, and a virtual card has none',
-)
 def test_where_the_first_use_check_does_not_fit_it_says_so_and_counts_the_norms():
     output = run(sys.executable, '-c', IN_LITTLE_MEMORY, CUDA_VISIBLE_DEVICES='0')
     assert trial.CHECK_DOES_NOT_FIT in output and 'Norms: 1 found, 1 converted' in output
@@ -64,8 +59,8 @@ def test_it_tries_graphs_and_finds_the_largest_batch():
 @pytest.mark.parametrize('sync', [False, True])
 def test_a_row_with_graphs_is_timed_and_compared_while_it_replays(sync):
     workload = workload_of_model(stages(4), torch.randn(4, 4, 8, 8, device=CARD), CARD)
-    contender, real = contenders.ours(graphs=True, channels_last=True, sync=sync), Recording.serve
-    spy = mock.patch.object(Recording, 'serve', autospec=True, side_effect=real)
+    contender, real = contenders.ours(graphs=True, channels_last=True, sync=sync), GraphedCall.apply
+    spy = mock.patch.object(GraphedCall, 'apply', autospec=True, side_effect=real)
     with contenders.in_a_group_of_one(CARD), spy as serve:
         assert trial.run_trial(workload, contenders.stock(CARD, False), [contender], 7).agrees
     # The last of the first steps replays too, both when it is measured and when it is compared.

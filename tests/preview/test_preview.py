@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from mmsyncnorm import preview_model
 from mmsyncnorm.__main__ import main
 from mmsyncnorm.exchange.ranks import LayerExchange
-from mmsyncnorm.fusion.recompute import FromNorm
+from mmsyncnorm.fusion.recipes import FromNorm, Recipe
 from mmsyncnorm.ops.native import NativePasses
 from mmsyncnorm.preview import trial
 from mmsyncnorm.preview.agreement import Yardstick, verdict_of
@@ -214,13 +214,14 @@ def test_a_slightly_wrong_gradient_disagrees(preview):
 
 
 def test_a_fault_behind_a_zero_weight_and_after_the_first_steps_disagrees(preview):
-    real = FromNorm.make
+    real = Recipe.unpack
 
-    def wrong_inside_a_block(recipe, keeps):
-        is_inside = recipe.residual is None and recipe.record.plan.options.activation
-        return real(recipe, keeps) * (1.05 if is_inside and recipe.watch is None else 1)
+    def wrong_inside_a_block(recipe):
+        is_a_norm = isinstance(recipe, FromNorm) and not recipe.sources
+        is_inside = is_a_norm and recipe.record.plan.options.activation
+        return real(recipe) * (1.05 if is_inside and recipe.check.steps > 1 else 1)
 
-    with mock.patch.object(FromNorm, 'make', wrong_inside_a_block):
+    with mock.patch.object(Recipe, 'unpack', wrong_inside_a_block):
         assert re.search(r'beyond their own limits: .*blocks.\*.last.conv', preview(status=1))
 
 

@@ -1,27 +1,24 @@
-"""DDP on two ranks, whose graphs hold the layers' exchanges: on the tape, or on NCCL."""
+"""DDP on two ranks, whose graphs hold the layers' exchanges."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from support import tape
-from support.graphs import CARDS, Net, compare, images, loss_of, on_card, one_step, stage
+from support.backends import needs_two_gpus
+from support.graphs import Net, compare, images, loss_of, one_step, replayed_parts, stage
 from support.ranks import Ranks
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmsyncnorm import SyncND, convert, fuse
 
-pytestmark = CARDS
+pytestmark = needs_two_gpus
 BOTH = ['backbone', 'head']
 
 
-def group_for(ranks, device):
-    return ranks(2, 'gpu' if device == 'cuda' else 'gloo')
-
-
-def train_on_a_rank(rank, model, device, oddity, steps):
+def train_on_a_rank(rank, model, oddity, steps):
     wrappers = {}
 
-    def step(model, number, device):
+    def step(model, number):
         if model not in wrappers:
             wrappers[model] = DistributedDataParallel(model, find_unused_parameters=True)
         side = 6 + (oddity == 'own shape' and rank)
@@ -31,13 +28,13 @@ def train_on_a_rank(rank, model, device, oddity, steps):
                 model.head[0].register_forward_hook(lambda *_: None)
             if oddity == 'validates':
                 with torch.no_grad():
-                    model.eval()(torch.ones(2, 4, 6, 6, device=device))
+                    model.eval()(torch.ones(2, 4, 6, 6, device='cuda'))
                 model.train()
-        loss = loss_of(wrappers[model], images(device, side=side) + rank)
+        loss = loss_of(wrappers[model], images(side=side) + rank)
         loss.backward(retain_graph=oddity == 'retains' and rank)
         return loss
 
-    return compare(model, device, step, steps, 1e-4, lambda model: convert(model, sync=True))
+    return compare(model, step, steps, 1e-4, lambda model: convert(model, sync=True))
 
 
 @pytest.mark.parametrize(
@@ -51,37 +48,49 @@ def train_on_a_rank(rank, model, device, oddity, steps):
         ('hook', [BOTH, ['backbone'], [], [], [], [], ['backbone', 'head.6']]),
     ],
 )
-def test_all_ranks_replay_or_none_does(ranks, device, oddity, last_steps):
+def test_all_ranks_replay_or_none_does(ranks, oddity, last_steps):
     model, steps = Net(head=stage().append(SyncND(4, block=2))), 5 + len(last_steps)
-    first, second = group_for(ranks, device).run(train_on_a_rank, model, device, oddity, steps)
+    first, second = ranks(2, 'gpu').run(train_on_a_rank, model, oddity, steps)
     assert first == second and first[5:] == last_steps
 
 
-def train_in_a_subgroup(rank, model, device):
+def train_in_a_subgroup(rank, model):
     group = dist.new_group([0, 1])
 
     def prepare(model):
         convert(model, sync=True).head[1].process_group = group
         return model
 
-    return compare(model, device, prepare=prepare)[-1]
+    return compare(model, prepare=prepare)[-1]
 
 
-def test_a_part_that_synchronises_in_a_subgroup_stays_eager(ranks, device):
-    for served in group_for(ranks, device).run(train_in_a_subgroup, Net(), device):
+def test_a_part_that_synchronises_in_a_subgroup_stays_eager(ranks):
+    for served in ranks(2, 'gpu').run(train_in_a_subgroup, Net()):
         assert 'backbone' in served and not {'head', 'head.1'} & set(served)
 
 
-def end_the_group(rank, model, device):
-    with on_card(device) as served:
-        model = fuse(convert(model.to(device), sync=True), graphs=True)
+def end_the_group(rank, model):
+    with replayed_parts() as served:
+        model = fuse(convert(model.cuda(), sync=True), graphs=True)
         for number in range(5):
-            one_step(model, number, device)
+            one_step(model, number)
+        graphs = model.forward.pool.graphs
         dist.destroy_process_group()
-    return served, model.forward.pool, len(tape.Graph.living)
+    return served, model.forward.pool, len(graphs)
 
 
 @pytest.mark.skipif(torch.__version__ < '2.7', reason='an older NCCL ends with graphs alive')
-def test_the_graphs_go_before_the_process_group(device):
-    with Ranks(2, 'nccl' if device == 'cuda' else 'gloo') as group:
-        assert group.run(end_the_group, Net(), device) == [(BOTH, None, 0)] * 2
+def test_the_graphs_go_before_the_process_group():
+    with Ranks(2, 'nccl') as group:
+        assert group.run(end_the_group, Net()) == [(BOTH, None, 0)] * 2
+
+
+def train_with_a_blocking_wait(rank, model):
+    return compare(model, steps=6, prepare=lambda model: convert(model, sync=True))[-1]
+
+
+def test_a_part_that_would_wait_for_nccl_on_the_host_stays_eager():
+    name = 'TORCH_' * (torch.__version__ >= '2.2') + 'NCCL_BLOCKING_WAIT'
+    model = Net(head=stage(norm=lambda channels: nn.GroupNorm(2, channels)))
+    with Ranks(2, 'nccl', **{name: '1'}) as group:
+        assert group.run(train_with_a_blocking_wait, model) == [['head']] * 2

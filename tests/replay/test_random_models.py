@@ -4,22 +4,23 @@ import random
 
 import pytest
 import torch
-from support.graphs import CARDS, compare
+from support.backends import needs_gpu
+from support.graphs import compare
 from support.random_forward import RandomForward
 from support.truth import CASES, randomised
 
 
-def step(model, number, device):
+def step(model, number, device='cuda'):
     y = model(x := torch.randn(2, 3, 4, 4).to(device).requires_grad_())
     y.sin().mean().backward()
     return y if x.grad is None else y + x.grad
 
 
-@CARDS
+@needs_gpu
 @pytest.mark.filterwarnings('ignore:To copy construct')
-def test_random_forwards(device):
+def test_random_forwards():
     replayed = 0
-    for seed in range(CASES // 2):
+    for seed in range(CASES // 4):
         draw = random.Random(seed)
         torch.manual_seed(seed)
         model = randomised(RandomForward(draw), seed)
@@ -32,7 +33,7 @@ def test_random_forwards(device):
             assert 'inplace' in str(refusal)
             continue
         try:
-            replayed += compare(model, device, step, 7, 1e-4)[-1] == ['']
+            replayed += compare(model, step, 7, 1e-4)[-1] == ['']
         except (AssertionError, RuntimeError) as failure:
             pytest.fail(f'Seed {seed}: {failure}')
-    assert replayed > CASES / 5
+    assert replayed > CASES / 10

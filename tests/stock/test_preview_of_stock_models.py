@@ -69,7 +69,7 @@ def test_the_preview_of_dino(capsys):
     config = stock_config('mmdet/dino/dino-4scale_r50_8xb2-12e_coco')
     assert main([str(config), *options, *(f'{k}={v}' for k, v in SMALL.items())]) == 0
     output = capsys.readouterr().out
-    assert 'train_step, on made-up labels' in output and 'LayerNorm is left alone' in output
+    assert 'train_step, on made-up labels' in output and "LayerNorm keeps torch's kernel" in output
 
 
 def test_a_timm_backbone_is_built_with_no_download(tmp_path, capsys):

@@ -1,42 +1,34 @@
-"""Trains with and without graphs, on the tape or on a card, and compares all that comes of it."""
+"""Trains with and without graphs, and compares all that comes of it."""
 
 import copy
 import random
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
-import pytest
 import torch
 from torch import nn
 
 from mmsyncnorm import convert, fuse
-from mmsyncnorm.replay import card, release
-from mmsyncnorm.replay.recording import Recording
-from support import tape
-from support.backends import needs_gpu
+from mmsyncnorm.replay import release
+from mmsyncnorm.replay.graphed import GraphedCall
 from support.models import flat
 
-# A test takes one as its `device`.
-CARDS = pytest.mark.parametrize(
-    'device', [pytest.param('cpu', id='tape'), pytest.param('cuda', id='gpu', marks=needs_gpu)]
-)
 FIRST_REPLAY = 4  # Counting steps from 0.
 
 
 @contextmanager
-def on_card(device):
+def replayed_parts():
     """Gives the paths of the parts that are replayed for the model, in order."""
-    served, serve = [], Recording.serve
+    served, apply = [], GraphedCall.apply
 
-    def spy(recording, inputs):
-        served.append(recording.part.path)
-        return serve(recording, inputs)
+    def spy(call, inputs):
+        served.append(call.part.path)
+        return apply(call, inputs)
 
     with (
-        tape.as_a_card() if device == 'cpu' else nullcontext(),
         torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False),
-        mock.patch.object(Recording, 'serve', spy),
+        mock.patch.object(GraphedCall, 'apply', spy),
     ):
         yield served
 
@@ -58,38 +50,38 @@ class Net(nn.Module):
         return self.head(self.backbone(x))
 
 
-def images(device, count=2, side=6):
-    return torch.randn(count, 4, side, side).to(device)
+def images(count=2, side=6):
+    return torch.randn(count, 4, side, side).cuda()
 
 
 def loss_of(model, x):
     return model(x, range(1)).float().sin().mean()
 
 
-def one_step(model, number, device):
-    loss = loss_of(model, images(device))
+def one_step(model, number):
+    loss = loss_of(model, images())
     loss.backward()
     return loss
 
 
-def train(model, step, steps, device):
+def train(model, step, steps):
     """``step`` runs forward and backward, and may return a tensor to compare."""
     torch.manual_seed(1), random.seed(1), np.random.seed(1)
     optimizer, history = torch.optim.SGD(model.parameters(), 0.05, momentum=0.5), []
     for number in range(steps):
         optimizer.zero_grad()
-        result = step(model, number, device)
+        result = step(model, number)
         optimizer.step()
         gradients = [p.grad for p in model.parameters()]
         found = [t.detach() for t in (result, *gradients, *model.buffers()) if t is not None]
-        draw = card.random_state(torch.device(device)).tolist()
+        draw = torch.cuda.get_rng_state().tolist()
         history.append((flat(found), [each is None for each in gradients], draw))
     return history
 
 
-def compare(model, device, step=one_step, steps=8, tolerance=1e-5, prepare=convert):
+def compare(model, step=one_step, steps=8, tolerance=1e-5, prepare=convert):
     """Return the paths of the parts that each step replayed."""
-    with on_card(device) as served:
+    with replayed_parts() as served:
         per_step = []
 
         def counted(*arguments):
@@ -98,8 +90,8 @@ def compare(model, device, step=one_step, steps=8, tolerance=1e-5, prepare=conve
             per_step.append(served.copy())
             return result
 
-        eager, ours = (fuse(prepare(copy.deepcopy(model).to(device)), graphs=g) for g in (0, 1))
-        expected, found = train(eager, step, steps, device), train(ours, counted, steps, device)
+        eager, ours = (fuse(prepare(copy.deepcopy(model).cuda()), graphs=g) for g in (0, 1))
+        expected, found = train(eager, step, steps), train(ours, counted, steps)
         release(ours)
     for number, (actual, truth) in enumerate(zip(found, expected)):
         assert actual[1:] == truth[1:], number

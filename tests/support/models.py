@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mmsyncnorm import convert, fuse
-from mmsyncnorm.fusion.calls import WaitingCall, WholeCall
+from mmsyncnorm.fusion.norm_fusion import NormFusion, Pattern
 from support.truth import error
 
 
@@ -25,21 +25,18 @@ def fused_copy(model, recompute=True, norm='naiveSyncBN2d'):
     return fuse(convert(copy.deepcopy(model), {'type': norm}), recompute)
 
 
-def fused_calls(model, *inputs, first_steps=1):
-    """Return what the kernels did besides normalising, in a copy's step after its first ones."""
-    model = copy.deepcopy(model)
-    for _ in range(first_steps):
-        model(*inputs)
-    calls = []
+def fused_calls(model, *inputs):
+    """Return what the kernels did besides normalising, in a copy's first step."""
+    calls, normalize = [], NormFusion.normalize
 
-    def spy_on(kind):
-        real = kind.activate
-        spy = lambda call, *rest: calls.append(call.pattern) or real(call, *rest)  # noqa: E731
-        return mock.patch.object(kind, 'activate', spy)
+    def spy(fusion, *arguments):
+        y = normalize(fusion, *arguments)
+        calls.append(fusion.latest)
+        return y
 
-    with spy_on(WholeCall), spy_on(WaitingCall):
-        model(*inputs)
-    return [str(pattern).replace(' + ', ' ') for pattern in calls]
+    with mock.patch.object(NormFusion, 'normalize', spy):
+        copy.deepcopy(model)(*inputs)
+    return [str(each).replace(' + ', ' ') for each in calls if isinstance(each, Pattern)]
 
 
 def flat(tensors):

@@ -1,7 +1,5 @@
 """A model whose forward is drawn at random from norms, adds, activations and other uses."""
 
-import random
-
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,85 +8,103 @@ from torch.utils.checkpoint import checkpoint
 from support.truth import channels_last
 
 ACTIVATIONS = [
-    *(F.relu, torch.relu_, F.gelu, F.mish, lambda z: F.silu(z, True), lambda z: F.relu6(z, True)),
-    *(lambda z: F.leaky_relu(z, 0.2), lambda z: z * z.sigmoid(), lambda z: F.mish(z, True)),
-    *(lambda z: z * F.relu6(z + 3) / 6, lambda z: F.elu(z, 0.5, True)),
+    *('F.relu({})', 'torch.relu_({})', 'F.gelu({})', 'F.mish({})', 'F.silu({}, True)'),
+    *('F.relu6({}, True)', 'F.leaky_relu({}, self.slope)', '{0} * {0}.sigmoid()'),
+    *('F.mish({}, True)', '{0} * F.relu6({0} + 3) / 6', 'F.elu({}, 0.5, True)'),
+    *('F.leaky_relu_({})', *['self.activate({})'] * 2, *['self.relu({})'] * 4),
 ]
-ADDITIONS = [torch.add, lambda a, b: b + a, lambda a, b: a.add_(b), lambda a, b: b.add_(a)]
+ADDITIONS = ['torch.add({}, {})', '{1} + {0}', '{}.add_({})', '{1}.add_({0})']
 OTHERS = [
-    *(torch.sin, torch.sigmoid, channels_last, torch.Tensor.contiguous, lambda t: t.mul_(0.5)),
-    *(lambda t: F.dropout(t, 0.0), lambda t: F.dropout(t, 0.3), lambda t: t.detach() * 1),
-    lambda t: checkpoint(torch.cos, t * 1, use_reentrant=False),
-    lambda t: F.max_pool2d(t, 3, 1, 1),
+    *('{}.sin()', 'torch.sigmoid({})', 'channels_last({})', '{}.contiguous()', '{}.mul_(0.5)'),
+    *('self.drop({})', 'F.dropout({}, 0.3)', '{}.detach() * 1', 'F.max_pool2d({}, 3, 1, 1)'),
+    *('checkpoint(torch.cos, {} * 1, use_reentrant=False)', 'self.layer_norm({})'),
+    *('self.linear({})', 'self.linear(self.layer_norm({}))', '{}.float().to(x.dtype)'),
 ]
-
-# These reach a tensor without its `__torch_function__`.
-HIDDEN = [
-    lambda t: torch.vmap(torch.tanh)(t),
-    lambda t: torch.tensor(t),
-    lambda t: scripted_wave(t),
-]
-
-
-def clip_through_data(t):
-    t.data.clamp_(max=1)
-    return t
-
-
-@torch.jit.script
-def scripted_wave(t):
-    return t.sin()
+# These reach a tensor's memory past its Python functions.
+HIDDEN = ['torch.vmap(torch.tanh)({})', 'torch.tensor({})']
+SCOPE = {'torch': torch, 'F': F, 'checkpoint': checkpoint, 'channels_last': channels_last}
 
 
 def mask_a_channel(module, inputs, output):
     output.data[:, 0] = 0
 
 
-LATE_HOOKS = [
-    lambda m: m.register_forward_hook(mask_a_channel),
-    lambda m: m.register_forward_hook(lambda _, inputs, output: output + inputs[0]),
-    lambda m: m.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2,)),
-    lambda m: m.register_backward_hook(lambda _, grad_in, __: (grad_in[0].clamp(min=0),)),
-    lambda m: m.register_full_backward_hook(lambda _, grad_in, __: (grad_in[0] * 2,)),
+LATE_CHANGES = [
+    lambda m: m.relu.register_forward_hook(mask_a_channel),
+    lambda m: m.relu.register_forward_hook(lambda _, inputs, output: output + inputs[0]),
+    lambda m: m.relu.register_forward_pre_hook(lambda _, inputs: (inputs[0] * 2,)),
+    lambda m: m.relu.register_backward_hook(lambda _, dxs, __: (dxs[0].clamp(min=0), *dxs[1:])),
+    lambda m: m.relu.register_full_backward_hook(lambda _, grad_in, __: (grad_in[0] * 2,)),
+    lambda m: m.norms[0].register_forward_hook(lambda _, __, output: output * 2),
+    lambda m: m.requires_grad_().train(),
+    lambda m: m.eval(),
+    lambda m: setattr(m, 'slope', 0.5),
+    lambda m: setattr(m.drop, 'p', 0.5),
+    lambda m: setattr(m, 'relu', nn.Softplus()),
+    lambda m: setattr(m.relu, 'forward', torch.tanh),
+    lambda m: setattr(m, 'activate', torch.sin),
+    lambda m: setattr(type(m), 'activate', lambda self, z: F.silu(z) * 2),
+    lambda m: m.norms.insert(0, m.norms.pop(1)),
 ]
 
 
-class RandomForward(nn.Module):
+def write_forward(draw):
     """Each line makes a tensor from earlier ones. Some run only from a later step on."""
+    lines, values = ['v0 = x * 1', 'total = 0'], ['v0']
+    if draw.random() < 0.3:
+        lines.append('print(end="")')  # This forward cannot be traced.
 
+    def add_line(kind, start=0):
+        last = values[-1] if draw.random() < 0.8 else draw.choice(values)
+        recent, condition = draw.choice(values[-3:]), f'self.step >= {start}'
+        if kind in ('output', 'hidden'):
+            use = draw.choice(HIDDEN) if kind == 'hidden' else '{}'
+            return lines.append(f'if {condition}: total = total + {use.format(recent)}')
+        if kind == 'write':
+            return lines.append(f'{values[-1]}.data.clamp_(max=1)')
+        if kind == 'norm':
+            source = draw.choice([last, last, 'v0'])
+            text = f'self.norms[{draw.randrange(4)}](self.convs[{draw.randrange(4)}]({source}))'
+        else:
+            choices = {'add': ADDITIONS, 'other': OTHERS, 'activation': ACTIVATIONS}[kind]
+            text = draw.choice(choices).format(last, recent)
+        values.append(f'v{len(values)}')
+        lines.append(f'{values[-1]} = {text}' + f' if {condition} else {last}' * bool(start))
+
+    for _ in range(draw.randint(1, 4)):
+        for kind in ['norm', *draw.choice([[], ['add'], ['norm', 'add']]), 'activation']:
+            add_line(kind)
+            if draw.random() < 0.25:
+                kinds = [
+                    'other',
+                    'other',
+                    'other',
+                    'add',
+                    'activation',
+                    'output',
+                    'hidden',
+                    'write',
+                ]
+                add_line(draw.choice(kinds), draw.randint(0, 4))
+    lines.append(f'return total + self.convs[0]({values[-1]})')
+    return 'def forward(self, x):' + ''.join(f'\n    {line}' for line in lines)
+
+
+class RandomForward(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.norms = nn.ModuleList(nn.BatchNorm2d(3) for _ in range(4))
         self.convs = nn.ModuleList(nn.Conv2d(3, 3, 1) for _ in range(4))
-        self.relu, self.lines, self.step = nn.ReLU(), [], 0
-        self.late_hook, self.hooked_at = draw.randrange(len(LATE_HOOKS)), draw.randint(0, 12)
-        self.thawed_at = draw.randint(1, 12)
-        for _ in range(draw.randint(1, 4)):
-            kinds = ['norm', *draw.choice([[], ['add'], ['norm', 'add']]), 'activation']
-            for kind in kinds:
-                self.lines.append((kind, draw.randrange(10**6), 0))
-                if draw.random() < 0.25:
-                    extra = draw.choice(['other', 'other', 'add', 'activation', 'output', 'hidden'])
-                    self.lines.append((extra, draw.randrange(10**6), draw.randint(0, 4)))
+        self.layer_norm, self.linear = nn.LayerNorm(4), nn.Linear(4, 4)
+        self.relu, self.drop, self.slope, self.step = nn.ReLU(), nn.Dropout(0.0), 0.2, 0
+        self.changes = [(draw.randint(0, 8), draw.randrange(len(LATE_CHANGES))) for _ in range(3)]
+        self.source = write_forward(draw)
+        self.take_a_class_of_its_own()
 
-    def forward(self, x):
-        values, outputs = [x * 1], []
-        for kind, seed, start in self.lines:
-            draw = random.Random(seed)
-            if self.step < start:
-                continue
-            last = values[-1] if draw.random() < 0.8 else draw.choice(values)
-            if kind == 'norm':
-                source = draw.choice([last, last, values[0]])
-                values.append(draw.choice(self.norms)(draw.choice(self.convs)(source)))
-            elif kind == 'add':
-                values.append(draw.choice(ADDITIONS)(last, draw.choice(values[-3:])))
-            elif kind == 'output':
-                outputs.append(draw.choice(values[-3:]))
-            elif kind == 'hidden':
-                outputs.append(draw.choice([*HIDDEN, clip_through_data])(draw.choice(values[-2:])))
-            elif kind == 'other':
-                values.append(draw.choice(OTHERS)(last))
-            else:
-                values.append(draw.choice([*ACTIVATIONS, *[self.relu] * 4])(last))
-        return sum(outputs, self.convs[0](values[-1]))
+    def take_a_class_of_its_own(self):
+        """So that a patch of the class reaches no other model."""
+        exec(self.source, scope := dict(SCOPE))
+        self.__class__ = type('Drawn', (RandomForward,), {'forward': scope['forward']})
+
+    def activate(self, z):
+        return F.relu(z)

@@ -74,10 +74,7 @@ def results(layer, y, inputs, dy):
 def with_residual(layer, x, residual):
     """Run the kernels as fusion does for an add, whatever the layouts are."""
     x, plan, state, exchange = begin(x, layer._state(), layer)
-    sums = None if exchange is None else plan.exchange_moments(x.detach(), exchange)
-    coefficients = plan.passes.find_coefficients(plan.options, x, sums, state)
-    call = function.Call(plan, state, exchange, coefficients=coefficients)
-    return function.apply(x, state.weight, state.bias, plan.passes.conform(residual), call)
+    return function.apply_plan(x, plan, state, exchange, None, plan.passes.conform(residual))
 
 
 def step(layer, x, dy, residual=None):

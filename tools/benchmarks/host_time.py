@@ -44,17 +44,26 @@ class Bottleneck(nn.Module):
         return self.relu(out)
 
 
+class Untraceable(Bottleneck):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)  # A trace does not follow super().
+
+
 def models() -> dict[str, nn.Module]:
     stock = nn.Sequential(Scale(), *(Bottleneck() for _ in range(BLOCKS)))
 
     def converted() -> nn.Module:
         return mmsyncnorm.convert(copy.deepcopy(stock), sync=True)
 
+    untraceable = converted()
+    for block in list(untraceable.children())[1:]:
+        block.__class__ = Untraceable
     return {
         'torch': stock,
         'convert': converted(),
         'fuse(recompute=False)': mmsyncnorm.fuse(converted(), recompute=False),
         'fuse()': mmsyncnorm.fuse(converted()),
+        'fuse(), with no block traced': mmsyncnorm.fuse(untraceable),
     }
 
 

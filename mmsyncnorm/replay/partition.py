@@ -8,15 +8,17 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from ..compat.hooks import hooks_on
+from ..compat.graphs import nccl_waits_on_the_host
+from ..compat.hooks import hooks_of
 from ..compat.tensors import memory_of
-from .agreement import Ranks
+from ..layers.base import ActivatedNorm
 from .guard import Attributes, Contents
-from .part import Habits, Part
+from .part import Effects, Part
+from .ranks import Ranks
 from .tracing import Trace, TracedCall
 
 # With fewer operators in its forward, copying a part's tensors costs more than a graph saves.
-FEWEST_OPERATORS = 8
+FEWEST_OPERATORS = 6
 _OF_EVERY_MODULE = set(vars(nn.Module()))  # torch reads these in ways that a trace cannot see.
 
 
@@ -24,8 +26,8 @@ def _name_of(path: str) -> str:
     return path or 'the model'
 
 
-class Chooser:
-    """Watches steps, and then knows why each module cannot be replayed.
+class Partitioner:
+    """Traces steps, and then knows why each module cannot be replayed.
 
     Args:
         forward: The model's own.
@@ -47,7 +49,7 @@ class Chooser:
         self.traces: list[Trace] = []
         self.obstacles: dict[str, str] = {}
 
-    def watch(self, args: tuple, kwargs: dict) -> Any:
+    def trace(self, args: tuple, kwargs: dict) -> Any:
         """The second step shows who uses the attributes that changed in the first.
 
         mmdet's anchor heads keep their last targets, which their forward does not look at.
@@ -61,11 +63,11 @@ class Chooser:
         trace = Trace(self.model, self.device, self.holders, self.ranks.are_all)
         result = trace.run(self.forward, args, kwargs, self.spied_on)
         for each in self.attributes:
-            self.changed.setdefault(each.module, set()).update(each.changed())
+            self.changed.setdefault(each.module, set()).update(each.changed() | each.opaque())
         self.traces = [*self.traces[-1:], trace]
         return result
 
-    def judge(self) -> None:
+    def find_obstacles(self) -> None:
         """All ranks come here together, and leave with the same obstacles."""
         paths = {module: path for path, module in self.modules.items()}
         found = {path: self._obstacle_to(path, paths) for path in self.modules}
@@ -84,11 +86,13 @@ class Chooser:
                 is_used = any((module, name) in call.attributes for call in calls[1])
                 if is_used or (module, name) not in self.spied_on:
                     return f'the attribute {name} of {_name_of(own_path)} changes'
-            if own_path != path and hooks_on(module):
+            if own_path != path and any(hooks_of(module)):
                 return f'{own_path} has a hook'
         for call in (*calls[0], *calls[1]):
             if call.obstacle is not None:
                 return call.obstacle
+            if call.exchanges and nccl_waits_on_the_host():
+                return 'it synchronises, and TORCH_NCCL_BLOCKING_WAIT makes the host wait for that'
         return None if self._does_the_same(path) else 'its operators or their scalars change'
 
     def _does_the_same(self, path: str) -> bool:
@@ -107,35 +111,46 @@ class Chooser:
                 loose[-1].add(tuple(rest))
         return loose[0] == loose[1]
 
+    def _is_worth_a_graph(self, call: TracedCall) -> bool:
+        """The nameless operators of one of our layers count as one."""
+        names = [name for name, _ in self.traces[-1].operators[call.first : call.end]]
+        count = sum(bool(name or earlier) for name, earlier in zip(names, ['start', *names]))
+        return call.exchanges or count >= FEWEST_OPERATORS
+
     def _outermost_calls(self) -> dict[str, list[TracedCall]]:
-        """Those that are not inside a module that can be replayed."""
+        """Those that are not inside a module that can be replayed. A norm alone would not fuse."""
         return {
             path: calls
             for path, calls in self.traces[-1].calls.items()
-            if any(all(caller in self.obstacles for caller in call.callers) for call in calls)
-            and any(call.exchanges or call.end - call.first >= FEWEST_OPERATORS for call in calls)
+            if not isinstance(self.modules.get(path), ActivatedNorm)
+            and any(all(caller in self.obstacles for caller in call.callers) for call in calls)
+            and any(map(self._is_worth_a_graph, calls))
         }
 
-    def parts(self) -> list[Part]:
+    def parts(self, drop_saved: Callable) -> list[Part]:
         found = self._outermost_calls().items()
-        return [self._part(path, calls) for path, calls in found if path not in self.obstacles]
+        return [
+            self._part(path, calls, drop_saved)
+            for path, calls in found
+            if path not in self.obstacles
+        ]
 
-    def _part(self, path: str, calls: list[TracedCall]) -> Part:
+    def _part(self, path: str, calls: list[TracedCall], drop_saved: Callable) -> Part:
         module = self.modules[path]
         written = set().union(*(call.written for call in calls))
         others = Contents(
             vars(each) for each in module.modules() if not isinstance(each, _NormBase)
         )
-        evolving = [tensor for tensor in others.tensors if memory_of(tensor) in written]
+        written_tensors = [tensor for tensor in others.tensors if memory_of(tensor) in written]
         unread = [{i for i, memory in enumerate(c.inputs) if memory not in c.read} for c in calls]
-        habits = Habits(
+        effects = Effects(
             exchanges=any(call.exchanges for call in calls),
             draws=any(call.draws for call in calls),
-            evolving=evolving,
+            written_tensors=written_tensors,
             unread_attributes=self.changed,
             unread_inputs=set.intersection(*unread),
         )
-        return Part(path, module, None if path else self.forward, self.device, habits)
+        return Part(path, module, None if path else self.forward, self.device, effects, drop_saved)
 
     def report(self) -> str:
         paths = self._outermost_calls()

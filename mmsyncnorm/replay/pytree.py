@@ -1,7 +1,7 @@
 """Takes the tensors out of arguments and results, and puts others in their place."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,10 @@ def flatten(value: Any, tensors: list[Tensor]) -> tuple:
     """Add the value's tensors to the list, and return all else about it."""
     kind = type(value)
     if kind is Tensor and value.layout == torch.strided:
-        tensors.append(value)
-        return Tensor, None
+        # A tensor that comes twice stays one, since a forward may ask `query is key`.
+        position = next((i for i, each in enumerate(tensors) if each is value), len(tensors))
+        tensors[position : position + 1] = [value]
+        return Tensor, position
     if kind in CONSTANTS:
         return kind, value
     if kind is dict or kind is OrderedDict:
@@ -29,10 +31,10 @@ def flatten(value: Any, tensors: list[Tensor]) -> tuple:
     raise NotTensors(kind.__name__ if kind is not Tensor else 'sparse tensor')
 
 
-def unflatten(structure: Any, tensors: Iterator[Tensor]) -> Any:
+def unflatten(structure: Any, tensors: Sequence[Tensor]) -> Any:
     kind, content = structure
     if kind is Tensor:
-        return next(tensors)
+        return tensors[content]
     if kind in CONSTANTS:
         return content
     return getattr(kind, '_make', kind)([unflatten(item, tensors) for item in content])

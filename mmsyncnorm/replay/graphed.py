@@ -17,10 +17,10 @@ from ..compat.graphs import copies_of, copy_each, without_ownership
 from ..compat.tensors import untracked_alias, version_of
 from ..core import second_order
 from ..log import warn_once
-from .agreement import Ranks
-from .card import Pool
-from .nesting import unflatten
-from .part import Part, Signature, Snapshot, gradients_of, leaving_no_trace
+from .cuda import Pool
+from .part import Part, Signature, Snapshot, gradients_of, preserving_state
+from .pytree import unflatten
+from .ranks import Ranks
 
 
 def _places_of(tensors: Sequence[Tensor | None]) -> list[Any]:
@@ -40,8 +40,8 @@ def _handle_of(y: Tensor) -> Tensor:
     return handle
 
 
-class Program:
-    """The recordings of one step. Their graphs ran forward in this order, and backward in reverse.
+class CapturedStep:
+    """One step's calls. Their graphs ran forward in this order, and backward in reverse.
 
     Attributes:
         waiting: By position, the nodes whose saved tensors are in the pool.
@@ -49,17 +49,17 @@ class Program:
 
     def __init__(self, pool: Pool, ranks: Ranks) -> None:
         self.pool, self.ranks = pool, ranks
-        self.recordings: list[Recording] = []
+        self.calls: list[GraphedCall] = []
         self.waiting: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-    def find(self, part: Part, signature: Signature, start: int) -> 'Recording | None':
-        for recording in self.recordings[start:]:
-            if recording.part is part and recording.signature == signature:
-                return recording
+    def find(self, part: Part, signature: Signature, start: int) -> 'GraphedCall | None':
+        for graphed in self.calls[start:]:
+            if graphed.part is part and graphed.signature == signature:
+                return graphed
         return None
 
 
-class Recording:
+class GraphedCall:
     """One call's two graphs, and the places in the pool that they read and write.
 
     Args:
@@ -68,107 +68,109 @@ class Recording:
 
     structure: Hashable
     backward: int | None = None  # The graph's number in the pool.
-    has_dy: list[bool] | None = None
+    has_grad_output: list[bool] | None = None
 
     def __init__(
-        self, program: Program, part: Part, signature: Signature, is_reached: list[bool]
+        self, captured: CapturedStep, part: Part, signature: Signature, is_reached: list[bool]
     ) -> None:
-        self.program, self.position = program, len(program.recordings)
+        self.captured, self.position = captured, len(captured.calls)
         self.part, self.signature, self.is_reached = part, signature, is_reached
         # Other parts may be replayed on some ranks only.
-        self.number_on_all_ranks = sum(each.part.habits.exchanges for each in program.recordings)
+        self.number_on_all_ranks = sum(each.part.effects.exchanges for each in captured.calls)
         count = len(signature.tensors)
         self.parameters = [p for p, wanted in zip(part.parameters, is_reached[count:]) if wanted]
 
-    def capture_forward(self, examples: list[Tensor]) -> None:
-        with self.program.pool.capture(self.part.name) as self.forward:
-            inputs = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in examples]
-            self.structure, outputs, leaves = self.part.run_apart(self.signature, inputs)
+    def capture_forward(self, samples: list[Tensor]) -> None:
+        with self.captured.pool.capture(self.part.name) as self.forward:
+            inputs = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in samples]
+            self.structure, outputs, leaves = self.part.run_detached(self.signature, inputs)
             self.handles = [_handle_of(y) if y.requires_grad else None for y in outputs]
         self.inputs, self.outputs = _places_of(inputs), _places_of(outputs)
-        for place in self.part.habits.unread_inputs:  # A head takes all levels, and may use one.
+        for place in self.part.effects.unread_inputs:  # A head takes all levels, and may use one.
             if place < len(inputs) and not self.is_reached[place]:
                 self.inputs[place] = None
         self.is_constant = [not y.requires_grad for y in outputs]
         self.leaves = [t for t, wanted in zip(leaves, self.is_reached) if wanted]
 
-    def capture_backward(self, examples: list[Tensor | None]) -> None:
-        """Afterwards this recording keeps none of the pool from the next capture."""
+    def capture_backward(self, samples: list[Tensor | None]) -> None:
+        """Afterwards this call keeps none of the pool from the next capture."""
         handles, leaves = self.handles, self.leaves
         del self.handles, self.leaves
-        if any(dy is not None for dy in examples):
-            with self.program.pool.capture(f'The backward of {self.part.name}') as self.backward:
-                dys = [None if dy is None else torch.empty_like(dy) for dy in examples]
-                gradients = gradients_of(handles, dys, leaves, False)  # type: ignore[arg-type]
-            self.dys, self.gradients = _places_of(dys), _places_of(gradients)
-            self.has_dy = [dy is not None for dy in dys]
+        if any(dy is not None for dy in samples):
+            with self.captured.pool.capture(f'The backward of {self.part.name}') as self.backward:
+                grad_outputs = [None if dy is None else torch.empty_like(dy) for dy in samples]
+                gradients = gradients_of(handles, grad_outputs, leaves, False)  # type: ignore[arg-type]
+            self.grad_outputs, self.gradients = _places_of(grad_outputs), _places_of(gradients)
+            self.has_grad_output = [dy is not None for dy in grad_outputs]
 
     def replay_forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         _fill(self.inputs, inputs)
-        self.program.pool.graphs[self.forward].replay()
+        self.captured.pool.graphs[self.forward].replay()
         return copies_of(self.outputs)
 
-    def replay_backward(self, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
+    def replay_backward(self, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Return the gradients of the reached inputs and parameters."""
         assert self.backward is not None
-        _fill(self.dys, dys)
-        self.program.pool.graphs[self.backward].replay()
+        _fill(self.grad_outputs, grad_outputs)
+        self.captured.pool.graphs[self.backward].replay()
         copies = iter(copies_of([each for each in self.gradients if each is not None]))
         return [None if each is None else next(copies) for each in self.gradients]
 
-    def serve(self, inputs: list[Tensor]) -> Any:
+    def apply(self, inputs: list[Tensor]) -> Any:
         reached = [x for x, wanted in zip(inputs, self.is_reached) if wanted]
-        return unflatten(self.structure, iter(_apply(self, inputs, *reached, *self.parameters)))
+        return unflatten(self.structure, _apply(self, inputs, *reached, *self.parameters))
 
 
 class Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, recording: Recording, inputs: list[Tensor], *_: Tensor) -> Any:
-        part = recording.part
-        ctx.recording, ctx.versions = recording, list(map(version_of, recording.parameters))
-        ctx.before = Snapshot(part.habits.evolving, part.device if part.habits.draws else None)
-        outputs = recording.replay_forward(inputs)
+    def forward(ctx: Any, graphed: GraphedCall, inputs: list[Tensor], *_: Tensor) -> Any:
+        part = graphed.part
+        ctx.graphed, ctx.versions = graphed, list(map(version_of, graphed.parameters))
+        ctx.before = Snapshot(
+            part.effects.written_tensors, part.device if part.effects.draws else None
+        )
+        outputs = graphed.replay_forward(inputs)
         ctx.save_for_backward(*inputs)  # In case the graph cannot serve the backward that comes.
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[y for y, no in zip(outputs, recording.is_constant) if no])
-        if recording.backward is not None:
-            recording.program.waiting[recording.position] = ctx
+        ctx.mark_non_differentiable(*[y for y, no in zip(outputs, graphed.is_constant) if no])
+        if graphed.backward is not None:
+            graphed.captured.waiting[graphed.position] = ctx
         return tuple(outputs)
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
-        recording: Recording = ctx.recording
-        program, position, part = recording.program, recording.position, recording.part
-        if list(map(version_of, recording.parameters)) != ctx.versions:
+    def backward(ctx: Any, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        graphed: GraphedCall = ctx.graphed
+        captured, position, part = graphed.captured, graphed.position, graphed.part
+        if list(map(version_of, graphed.parameters)) != ctx.versions:
             raise RuntimeError(
                 f'A parameter of {part.name} has been modified by an inplace operation since its '
                 "forward. Run backward before the optimiser's step."
             )
-        is_intact = program.waiting.get(position) is ctx
+        is_intact = captured.waiting.get(position) is ctx
         if is_intact:
-            del program.waiting[position]
-        given = [dy for dy in dys if dy is not None]
+            del captured.waiting[position]
+        given = [dy for dy in grad_outputs if dy is not None]
         if not given:
             return (None,) * len(ctx.needs_input_grad)
-        is_as_captured = recording.has_dy == [dy is not None for dy in dys]
+        is_as_captured = graphed.has_grad_output == [dy is not None for dy in grad_outputs]
         replays = is_intact and is_as_captured and not any(map(second_order.is_needed, given))
-        if part.habits.exchanges:
-            replays = program.ranks.all(replays)
+        if part.effects.exchanges:
+            replays = captured.ranks.all(replays)
         if not replays:
-            return None, None, *_run_again(ctx, dys)
-        for later in [each for each in program.waiting if each > position]:
-            program.waiting.pop(later, None)  # This graph may overwrite what they saved.
-        return None, None, *recording.replay_backward(dys)
+            return None, None, *_run_again(ctx, grad_outputs)
+        for later in [each for each in captured.waiting if each > position]:
+            captured.waiting.pop(later, None)  # This graph may overwrite what they saved.
+        return None, None, *graphed.replay_backward(grad_outputs)
 
 
-_apply = direct_apply(Replayed)
+_apply: Any = direct_apply(Replayed)
 
 
-def _run_again(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
+def _run_again(ctx: Any, grad_outputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """As a checkpoint does, repeat the forward eagerly and differentiate that."""
-    recording: Recording = ctx.recording
-    part, create_graph = recording.part, torch.is_grad_enabled()
+    graphed: GraphedCall = ctx.graphed
+    part, create_graph = graphed.part, torch.is_grad_enabled()
     if not part.guard.holds():
         raise RuntimeError(
             f'{part.name} has changed between its forward and a backward that its graph cannot '
@@ -178,10 +180,10 @@ def _run_again(ctx: Any, dys: Sequence[Tensor | None]) -> list[Tensor | None]:
         f'{part.name} runs its forward again without a graph, for a backward that is repeated, '
         'differentiated, or not that of the captured step.'
     )
-    with leaving_no_trace([part]), torch.enable_grad():
+    with preserving_state([part]), torch.enable_grad():
         ctx.before.restore()
         leaves = [t.view_as(t) for t in (*ctx.saved_tensors, *part.parameters)]
-        count = len(recording.inputs)
-        _, outputs = part.run(recording.signature, leaves[:count], leaves[count:])
-        reached = [t for t, wanted in zip(leaves, recording.is_reached) if wanted]
-        return gradients_of(outputs, dys, reached, create_graph)
+        count = len(graphed.inputs)
+        _, outputs = part.run(graphed.signature, leaves[:count], leaves[count:])
+        reached = [t for t, wanted in zip(leaves, graphed.is_reached) if wanted]
+        return gradients_of(outputs, grad_outputs, reached, create_graph)

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 DEVICE_TYPE = 'cuda'
+_idle_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 def obstacle_on(device: torch.device) -> str | None:
@@ -47,6 +49,20 @@ def counting_waits() -> Iterator[list[str]]:
     waits += [str(w.message) for w in caught if 'called a synchronizing' in str(w.message)]
 
 
+def _take_stream(device: torch.device) -> torch.cuda.Stream:
+    """Return a stream that no living graph has used, on which cuBLAS has run in both directions.
+
+    cuBLAS keeps a workspace for each stream and thread. Up to torch 2.11, one that it allocated in
+    a capture keeps the pool from being freed (pytorch#99196). Later, the end of one graph frees
+    the workspaces of all on its stream (pytorch#193402).
+    """
+    stream = _idle_streams[device].pop() if _idle_streams[device] else torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.enable_grad():
+        x = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.autograd.grad(torch.addmm(x[0], x @ x, x).sum(), x)
+    return stream
+
+
 class Pool:
     """Graphs that share their memory.
 
@@ -55,7 +71,7 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.size = device, 0
-        self.handle, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self.handle, self.stream = torch.cuda.graph_pool_handle(), _take_stream(device)
         # Nothing else holds them. On torch 2.1, `reset` would free a graph a second time later.
         self.graphs: list[torch.cuda.CUDAGraph] = []
 
@@ -65,7 +81,6 @@ class Pool:
         graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # The pool cannot use what eager code has left in the cache.
-        reserved = torch.cuda.memory_reserved(self.device)
         gc.disable()  # A collection might destroy another graph, which a capture forbids.
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
@@ -88,7 +103,12 @@ class Pool:
                 gc.enable()
         torch.cuda.synchronize(self.device)  # `capture_begin` has queued writes of its own.
         self.graphs.append(graph)
-        self.size += torch.cuda.memory_reserved(self.device) - reserved
+        segments = torch.cuda.memory_snapshot()
+        self.size = sum(s['total_size'] for s in segments if s['segment_pool_id'] == self.handle)
+
+    def close(self) -> None:
+        self.graphs.clear()
+        _idle_streams[self.device].append(self.stream)
 
     def leaves_room_for_a_step(self) -> bool:
         """Eager code needs as much memory again, or more for a larger input."""

@@ -52,6 +52,7 @@ SUITES: dict[str, Callable[[Settings], Iterator[Case]]] = {
     'exchange': sync.alone,
     'stock': stock_models.stock_models,
     'full-size': stock_models.full_size,
+    'layer-norm': stock_models.layer_norm,
     'reserved': reserved.reserved,
     # These come last, since their profiler slows whatever runs after it on a GPU.
     'training-short': partial(training.steps, is_short=True),
@@ -59,8 +60,8 @@ SUITES: dict[str, Callable[[Settings], Iterator[Case]]] = {
 }
 # They stand for a GPU's host, where torch's layers wake no CPU threads.
 ON_ONE_THREAD = {'step', 'exchange'}
-# They need mmseg and mmdet.
-BY_NAME_ONLY = {'stock', 'full-size', 'reserved', 'training-short', 'training'}
+# They need mmseg and mmdet, or timm.
+BY_NAME_ONLY = {'stock', 'full-size', 'layer-norm', 'reserved', 'training-short', 'training'}
 # Only at the last thread count: it plays no part in them, or they take minutes.
 RUN_ONCE = {'stack', 'compiled', 'whitening', 'scaling', 'traffic', 'step', 'sync', 'exchange'}
 RUN_ONCE |= BY_NAME_ONLY

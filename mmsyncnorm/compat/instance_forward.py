@@ -1,7 +1,9 @@
 """A forward on an instance that follows its module into copies, pickles and replicas."""
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -56,8 +58,12 @@ class InstanceForward:
 
     @property
     def __wrapped__(self) -> Callable:
-        """``inspect.signature`` looks for it under this name."""
         return self.inner or MethodType(type(self.module).forward, self.module)
+
+    # Exporters and wrappers read these of a forward.
+    __code__ = property(attrgetter('__wrapped__.__code__'))
+    __name__ = property(attrgetter('__wrapped__.__name__'))
+    __signature__ = property(lambda self: inspect.signature(self.__wrapped__))
 
     def run_wrapped(self, args: tuple, kwargs: dict) -> Any:
         if self.inner is not None:

@@ -66,6 +66,7 @@ class Sample:
 class Results(NamedTuple):
     outputs: list[Tensor]
     gradients: list[Tensor | None]
+    held: int  # Bytes, between its forward and its backward.
 
 
 def _leaves_reached(outputs: Iterable[Tensor]) -> set[int]:
@@ -80,9 +81,11 @@ def _leaves_reached(outputs: Iterable[Tensor]) -> set[int]:
 
 def _run_eagerly(sample: Sample) -> tuple[Results, list[bool], str | None]:
     """Also return which inputs and parameters autograd leads to, and any obstacle."""
+    held = -cuda.bytes_in_large_blocks(sample.part.device)
     inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in sample.inputs]
     with cuda.counting_waits() as waits:
         _, outputs, candidates = sample.part.run_detached(sample.signature, inputs)
+        held += cuda.bytes_in_large_blocks(sample.part.device)
         reached = _leaves_reached(outputs)
         leaves = [leaf for leaf in candidates if id(leaf) in reached]
         grad_outputs = [None if dy is None else dy.clone() for dy in sample.grad_outputs]
@@ -95,7 +98,7 @@ def _run_eagerly(sample: Sample) -> tuple[Results, list[bool], str | None]:
     elif any(each is not None and each.layout != torch.strided for each in gradients):
         obstacle = 'it has a sparse gradient'
     is_reached = [id(leaf) in reached for leaf in candidates]
-    return Results([y.detach() for y in outputs], gradients), is_reached, obstacle
+    return Results([y.detach() for y in outputs], gradients, max(held, 0)), is_reached, obstacle
 
 
 def _difference(found: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -177,7 +180,7 @@ def capture_and_check(captured: CapturedStep, samples: list[Sample]) -> dict[str
 
     for sample, is_reached in zip(samples, reached):
         captured.calls.append(GraphedCall(captured, sample.part, sample.signature, is_reached))
-        captured.calls[-1].capture_forward(sample.inputs)
+        captured.calls[-1].capture_forward(sample.inputs, sum(each.held for each in expected))
     for graphed, sample in reversed(list(zip(captured.calls, samples))):
         graphed.capture_backward(sample.grad_outputs)
 

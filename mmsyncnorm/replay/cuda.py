@@ -26,6 +26,11 @@ def free_cached_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def bytes_in_large_blocks(device: torch.device) -> int:
+    """The allocator keeps tensors of up to 1 MiB in segments of their own."""
+    return torch.cuda.memory_stats(device)['allocated_bytes.large_pool.current']
+
+
 def random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device)
 
@@ -105,6 +110,15 @@ class Pool:
         self.graphs.append(graph)
         segments = torch.cuda.memory_snapshot()
         self.size = sum(s['total_size'] for s in segments if s['segment_pool_id'] == self.handle)
+
+    def reserve(self, size: int) -> None:
+        """In a capture, start an empty pool as one segment, in which freed blocks can merge.
+
+        Otherwise the large tensors at the end of backward fit none of the blocks freed before.
+        """
+        largest_to_split = torch.cuda.memory_stats(self.device)['max_split_size']
+        if not self.graphs and not 0 < largest_to_split <= size:
+            torch.empty(size, dtype=torch.uint8, device=self.device)
 
     def close(self) -> None:
         self.graphs.clear()

@@ -80,8 +80,10 @@ class GraphedCall:
         count = len(signature.tensors)
         self.parameters = [p for p, wanted in zip(part.parameters, is_reached[count:]) if wanted]
 
-    def capture_forward(self, samples: list[Tensor]) -> None:
+    def capture_forward(self, samples: list[Tensor], held: int) -> None:
+        """``held`` is the bytes that all calls of the step keep for their backward."""
         with self.captured.pool.capture(self.part.name) as self.forward:
+            self.captured.pool.reserve(held)
             inputs = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in samples]
             self.structure, outputs, leaves = self.part.run_detached(self.signature, inputs)
             self.handles = [_handle_of(y) if y.requires_grad else None for y in outputs]

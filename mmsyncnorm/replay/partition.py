@@ -17,8 +17,11 @@ from .part import Effects, Part
 from .ranks import Ranks
 from .tracing import Trace, TracedCall
 
-# With fewer operators in its forward, copying a part's tensors costs more than a graph saves.
-FEWEST_OPERATORS = 6
+# With fewer kernels in its forward, copying a part's tensors costs more than a graph saves.
+FEWEST_KERNELS = 6
+# A head or a loss with a few large kernels keeps the GPU busy while the host launches them. In a
+# graph it would only keep its large temporaries from eager code.
+SMALL_SHARE_OF_KERNELS, LARGE_KERNEL_BYTES = 0.15, 4 * 2**20
 _OF_EVERY_MODULE = set(vars(nn.Module()))  # torch reads these in ways that a trace cannot see.
 
 
@@ -93,6 +96,8 @@ class Partitioner:
                 return call.obstacle
             if call.exchanges and nccl_waits_on_the_host():
                 return 'it synchronises, and TORCH_NCCL_BLOCKING_WAIT makes the host wait for that'
+        if self._has_few_large_kernels(calls[1]):
+            return 'it has few kernels, and those are large'
         return None if self._does_the_same(path) else 'its operators or their scalars change'
 
     def _does_the_same(self, path: str) -> bool:
@@ -111,11 +116,10 @@ class Partitioner:
                 loose[-1].add(tuple(rest))
         return loose[0] == loose[1]
 
-    def _is_worth_a_graph(self, call: TracedCall) -> bool:
-        """The nameless operators of one of our layers count as one."""
-        names = [name for name, _ in self.traces[-1].operators[call.first : call.end]]
-        count = sum(bool(name or earlier) for name, earlier in zip(names, ['start', *names]))
-        return call.exchanges or count >= FEWEST_OPERATORS
+    def _has_few_large_kernels(self, calls: list[TracedCall]) -> bool:
+        count = sum(call.kernels for call in calls)
+        are_large = sum(call.allocated for call in calls) > LARGE_KERNEL_BYTES * count
+        return are_large and count < SMALL_SHARE_OF_KERNELS * self.traces[-1].calls[''][0].kernels
 
     def _outermost_calls(self) -> dict[str, list[TracedCall]]:
         """Those that are not inside a module that can be replayed. A norm alone would not fuse."""
@@ -124,7 +128,7 @@ class Partitioner:
             for path, calls in self.traces[-1].calls.items()
             if not isinstance(self.modules.get(path), ActivatedNorm)
             and any(all(caller in self.obstacles for caller in call.callers) for call in calls)
-            and any(map(self._is_worth_a_graph, calls))
+            and any(call.exchanges or call.kernels >= FEWEST_KERNELS for call in calls)
         }
 
     def parts(self, drop_saved: Callable) -> list[Part]:

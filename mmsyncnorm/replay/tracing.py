@@ -73,6 +73,7 @@ class TracedCall:
     Attributes:
         callers: The paths of the modules that were running.
         first, end: Its range among the trace's operators.
+        kernels, allocated: About how many it launches, and the bytes of the tensors that it makes.
         inputs, outputs: The memories of its arguments, and once it has ended of its result.
         read, written: The memories that it reads and writes.
         attributes: Those that it used, of the ones that the trace was told to watch.
@@ -82,7 +83,7 @@ class TracedCall:
     result: Any = None  # Its structure.
     obstacle: str | None = None
     outputs: set[int] | None = None
-    end = 0
+    end = kernels = allocated = 0
     exchanges = draws = False
 
     def __init__(self, path: str, members: set[int], callers: tuple[str, ...], first: int) -> None:
@@ -201,6 +202,8 @@ class Trace:
         call.end = len(self.operators)
         if isinstance(module, Layer):
             call.read.update(call.inputs)
+            for each in (*self.running, call):
+                each.kernels += 1  # The dispatcher does not see ours.
         # A ConvModule that folds its norm sets and deletes its convolution's forward.
         for name in {name for each in attributes for name in each.changed()} - {'forward'}:
             call.reject(f'it changes the attribute {name}')
@@ -269,10 +272,13 @@ class Trace:
             if (memory := memory_of(tensor)) not in given:
                 self.made_at[memory] = len(self.operators)
                 self.makers[memory] = self.running.copy(), pin_identity(tensor)
+                for call in self.running:
+                    call.allocated += tensor.untyped_storage().nbytes()
         written = set(
             map(memory_of, plain_tensors_in([*written_arguments(operator, args, kwargs)]))
         )
         for call in self.running:
+            call.kernels += not ('empty' in name or getattr(operator, 'is_view', False))
             if written.intersection(call.inputs):
                 call.reject('it overwrites an argument')
         if self.is_in_our_code:

@@ -2,16 +2,20 @@
 
 import copy
 import gc
+import inspect
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from benchmarks.resnet import Block, resnet
-from support.models import Checkpointed, assert_same_training, fused_calls, fused_copy
+from support.backends import needs_torchscript, needs_two_gpus
+from support.models import Checkpointed, assert_same_training, fused_calls, fused_copy, onnx_output
 from support.replicas import data_parallel
-from support.truth import randomised
+from support.truth import error, randomised
 from torch import nn
 
+from mmsyncnorm import convert, fuse
 from mmsyncnorm.conversion.outcomes import outcomes
 from mmsyncnorm.preview.measure import allocated
 
@@ -169,3 +173,77 @@ def test_a_compiled_part_stays_compiled():
     wave = torch.compile(lambda x: x.sin() * 2, backend=backend)
     fused, x = fused_copy(Mixed(blocks(1))), torch.randn(2, 8, 4, 4)
     assert fused_calls(fused, x) == ['relu', 'add relu'] and len(runs) == 1
+
+
+@pytest.mark.skipif(torch.__version__ < '2.7', reason='export needs torch 2.7')
+@pytest.mark.parametrize('side', [1, 6])
+@pytest.mark.parametrize('prepare', [convert, lambda model: fuse(convert(model))])
+def test_an_export_has_nothing_between_a_convolution_and_its_norm(prepare, side):
+    """Quantisers fold only that pattern."""
+    model = prepare(nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4), nn.ReLU())).eval()
+    graph = torch.export.export(model, (torch.randn(2, 4, side, side),)).graph
+    (norm,) = [node for node in graph.nodes if 'batch_norm' in str(node.target)]
+    assert 'conv' in str(norm.args[0].target)
+
+
+@needs_two_gpus
+def test_torchs_data_parallel_trains_each_replica_fused():
+    model, x = blocks(2).cuda(), torch.randn(4, 8, 4, 4).cuda()
+    fused = fused_copy(model)
+    for _ in range(2):
+        assert_same_training(nn.DataParallel(fused), nn.DataParallel(model), x)
+    assert fused_norms(fused) == 4
+
+
+def test_an_output_can_go_to_another_process():
+    fused = fused_copy(blocks(2))
+    fused[0].register_forward_hook(lambda _, __, y: ForkingPickler.dumps(y.detach()) and None)
+    stock, x = blocks(2), torch.randn(2, 8, 4, 4)
+    stock.load_state_dict(fused.state_dict())
+    for _ in range(2):
+        assert_same_training(fused, stock, x)
+
+
+def test_norms_fuse_under_save_on_cpu():
+    model, x = blocks(2), torch.randn(2, 8, 4, 4)
+    fused = fused_copy(model)
+    with torch.autograd.graph.save_on_cpu():
+        assert_same_training(fused, model, x)
+    assert fused_norms(fused) == 4
+
+
+def exported(strict):
+    if torch.__version__ < '2.7':
+        pytest.skip('export needs torch 2.7')
+    return lambda model, x: torch.export.export(model, (x,), strict=strict).module()
+
+
+def traced_by_torchscript():
+    if needs_torchscript.args[0]:
+        pytest.skip('no TorchScript in this torch')
+    return torch.jit.trace
+
+
+TRACERS = {
+    'export': lambda: exported(False),
+    'strict export': lambda: exported(True),
+    'fx': lambda: lambda model, _: torch.fx.symbolic_trace(model),
+    'compile': lambda: lambda model, _: torch.compile(model, backend='eager', fullgraph=True),
+    'jit': traced_by_torchscript,
+}
+
+
+@pytest.mark.parametrize('graphs', [False, True])
+@pytest.mark.parametrize('tracer', TRACERS)
+def test_a_fused_model_can_be_traced_and_stays_fused(tracer, graphs):
+    model, x = nn.Sequential(blocks(1), nn.LayerNorm(4)).eval(), torch.randn(2, 8, 4, 4)
+    fused = fuse(convert(copy.deepcopy(model)), graphs=graphs)
+    torch.compiler.reset()
+    assert error(TRACERS[tracer]()(fused, x)(x + 1), model(x + 1)) < 1e-5
+    assert error(fused(x), model(x)) < 1e-5 and fused_norms(fused) == 2
+    assert inspect.getfullargspec(fused.forward).args == ['input']
+
+
+def test_a_fused_model_exports_to_onnx(tmp_path):
+    model, x = blocks(1).eval(), torch.randn(2, 8, 4, 4)
+    assert error(onnx_output(fused_copy(model), x, tmp_path / 'model.onnx'), model(x)) < 1e-5

@@ -44,7 +44,7 @@ def train_on_a_rank(rank, model, oddity, steps):
         ('own shape', [BOTH] * 3),
         ('retains', [BOTH] * 3),
         ('other shape', [BOTH, [], BOTH]),
-        ('validates', [BOTH, [], [], BOTH]),
+        ('validates', [BOTH, [], BOTH]),
         ('hook', [BOTH, ['backbone'], [], [], [], [], ['backbone', 'head.6']]),
     ],
 )

@@ -5,11 +5,13 @@ import weakref
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from support.backends import needs_gpu
 from support.graphs import Net, images, loss_of, stage
+from torch import nn
 
 from mmsyncnorm import convert, fuse
-from mmsyncnorm.replay import release, replayer
+from mmsyncnorm.replay import cuda, release, replayer
 
 pytestmark = needs_gpu
 
@@ -69,3 +71,26 @@ def test_the_graphs_make_way_for_an_eager_step_on_a_full_card(caplog):
     with mock.patch.object(torch.cuda, 'mem_get_info', lambda _: (0, 0)):
         loss_of(model, images(1)).backward()
     assert model.forward.pool is None and 'freed to make room' in caplog.text
+
+
+class Enlarges(nn.Module):
+    def forward(self, y):
+        y = F.interpolate(y, size=512)
+        return (y.sin() * y.cos() + y).tanh().exp().mean([2, 3])
+
+
+def test_a_head_with_few_large_kernels_stays_out_of_the_pool():
+    model = graphed(Net(backbone=nn.Sequential(*(stage() for _ in range(8))), head=Enlarges()))
+    assert pool_after(model, [6] * 5) < 2 * 4 * 512 * 512 * 4
+    assert [part.path for part in model.forward.parts] == ['backbone']
+
+
+def test_a_pool_begins_as_one_segment_whose_blocks_can_merge():
+    pool = cuda.Pool(torch.device('cuda', 0))
+    with pool.capture('A test'):
+        pool.reserve(40 * 2**20)
+        for sizes in [4] * 10, [30]:
+            [torch.empty(size * 2**20, dtype=torch.uint8, device='cuda') for size in sizes]
+        torch.zeros(1, device='cuda')
+    assert pool.size == (40 + 2) * 2**20
+    pool.close()

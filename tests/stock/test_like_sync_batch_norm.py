@@ -106,5 +106,4 @@ def test_updates(ranks, small_config, name):
     for options, finds_unused in RUNS:
         for amp, limit in limits.items():
             found = updates(options, amp, finds_unused != amp)
-            print(name, options, amp, limit, [f'{e:.0e}' for e in map(error, found, expected)])
             assert max(map(error, found, expected)) < limit, (options, amp)

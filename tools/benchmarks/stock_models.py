@@ -95,7 +95,11 @@ FULL_SIZE = (
     *('SegFormer-B0', 'UPerNet-Swin-T', 'DETR-R50'),
 )
 # These have no config here. They run on 16 images of 224 by 224, with SGD.
-FULL_SIZE_OF_TIMM = {'timm ConvNeXt-T': 'convnext_tiny', 'timm ViT-S': 'vit_small_patch16_224'}
+WITH_LAYER_NORM = {
+    'timm ConvNeXt-T': 'convnext_tiny',
+    'timm ViT-S': 'vit_small_patch16_224',
+    'timm Swin-T': 'swin_tiny_patch4_window7_224',
+}
 
 
 def savings(stock: Result, ours: Result, *figures: str) -> dict[str, str]:
@@ -127,14 +131,9 @@ def model_case(name: str, settings: Settings) -> list[Row]:
 
 
 def full_size_case(name: str, settings: Settings) -> list[Row]:
-    if name in FULL_SIZE:
-        config = config_of(*CONFIGS[name])
-        small = (2, 3, 64, 64) if settings.quick else None
-        workload, shape, *_ = workload_of(config, settings.device, torch.float32, small, False)
-    else:
-        shape = 16, 3, 224, 224
-        images = torch.randn(shape, device=settings.device)
-        workload = workload_of_model(timm(FULL_SIZE_OF_TIMM[name])(), images, settings.device)
+    small = (2, 3, 64, 64) if settings.quick else None
+    config = config_of(*CONFIGS[name])
+    workload, shape, *_ = workload_of(config, settings.device, torch.float32, small, False)
     stock, ours = Result(LOCAL), Result(contenders.ours())
     measure(workload, [stock, ours], timed_steps=0)
     cells = savings(stock, ours, 'held', 'peak', 'total')
@@ -142,8 +141,25 @@ def full_size_case(name: str, settings: Settings) -> list[Row]:
 
 
 def full_size(settings: Settings) -> Iterator[Case]:
-    for name in ['PIDNet-S'] if settings.quick else [*FULL_SIZE, *FULL_SIZE_OF_TIMM]:
+    for name in ['PIDNet-S'] if settings.quick else FULL_SIZE:
         yield partial(full_size_case, name, settings)
+
+
+def layer_norm_case(name: str, settings: Settings) -> list[Row]:
+    shape = 1 if settings.quick else 16, 3, 224, 224
+    images = torch.randn(shape, device=settings.device)
+    workload = workload_of_model(timm(WITH_LAYER_NORM[name])(), images, settings.device)
+    stock, ours = Result(LOCAL), Result(contenders.ours())
+    measure(workload, [stock, ours], timed_steps=1 if settings.quick else 7)
+    cells = savings(stock, ours, 'held', 'peak', 'total')
+    assert stock.cost is not None and ours.cost is not None
+    cells['time'] = f'{ours.cost.seconds / stock.cost.seconds - 1:+.1%}'
+    return [Row('models with layer norm', name, by(shape), cells=cells)]
+
+
+def layer_norm(settings: Settings) -> Iterator[Case]:
+    for name in list(WITH_LAYER_NORM)[: 1 if settings.quick else None]:
+        yield partial(layer_norm_case, name, settings)
 
 
 def stock_models(settings: Settings) -> Iterator[Case]:

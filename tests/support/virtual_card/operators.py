@@ -1,4 +1,4 @@
-"""Operators that have no CPU kernel: SyncBatchNorm's and, in an older torch, the loss scaler's."""
+"""Operators that lack a CPU kernel: SyncBatchNorm's, RMSNorm's and an older loss scaler's."""
 
 import torch
 
@@ -50,6 +50,13 @@ def batch_norm_backward_elemt(dy, x, mean, invstd, weight, sums, products, count
     return (dx * per_channel(invstd if weight is None else invstd * weight, x)).to(x.dtype)
 
 
+def _fused_rms_norm_backward(dy, x, shape, rstd, weight, wanted):
+    normalized, last = x * rstd, [*range(-len(shape), 0)]
+    scaled = dy if weight is None else dy * weight
+    dx = (scaled - normalized * (scaled * normalized).mean(last, keepdim=True)) * rstd
+    return dx.to(x.dtype), (dy * normalized).reshape(-1, *shape).sum(0).to(x.dtype)
+
+
 def _amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inverse_scale):
     for gradient in gradients:
         found_inf.masked_fill_(~gradient.isfinite().all(), 1)
@@ -73,9 +80,11 @@ def register():
         batch_norm_elemt,
         batch_norm_backward_reduce,
         batch_norm_backward_elemt,
+        _fused_rms_norm_backward,
         _amp_foreach_non_finite_check_and_unscale_,
         _amp_update_scale_,
     ):
         name = operator.__name__
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f'aten::{name}', 'CPU'):
+        exists = hasattr(torch.ops.aten, name)
+        if exists and not torch._C._dispatch_has_kernel_for_dispatch_key(f'aten::{name}', 'CPU'):
             LIBRARY.impl(name, operator, 'CPU')

@@ -23,6 +23,7 @@ PAGES = [ROOT / 'README.md', *sorted((ROOT / 'docs').glob('*.md'))]
         'docs/convert.md',
         'docs/compile.md',
         'docs/graphs.md',
+        'docs/channels-last.md',
     ],
 )
 def test_snippets_run(page):

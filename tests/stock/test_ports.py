@@ -19,8 +19,7 @@ import mmsyncnorm
 from mmsyncnorm.layers.base import ActivatedNorm
 
 DEEPLAB = 'deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py'
-ONE_LINE = snippets('docs/guide.md', 'python')[0].splitlines()[-1]
-(NAMED_LAYERS,) = snippets('docs/guide.md', 'py')
+ONE_LINE, NAMED_LAYERS, _ = snippets('README.md', 'python')
 
 
 def deeplab_norms(folder, lines):

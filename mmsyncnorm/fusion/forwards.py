@@ -130,7 +130,7 @@ class ModelForward(InstanceForward):
 
     def __init__(self, recomputes: bool, report: Callable | None = None) -> None:
         super().__init__(recomputes)
-        self.check, self.reports = WriteCheck(drops=recomputes), [report] if report else []
+        self.check, self.reports = WriteCheck(drops=recomputes), iter([report])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() and _report_compilation():
@@ -154,8 +154,8 @@ class ModelForward(InstanceForward):
     @never_compiled
     def _end(self, output: Any) -> None:
         self.drop_before(output)
-        while self.reports and not is_transformed():
-            self.reports.pop()(self.module)
+        if not is_transformed() and (report := next(self.reports, None)):  # In one replica only.
+            report(self.module)
 
     def drop_before(self, output: Any) -> None:
         if _builds_a_plain_graph() and self.check.count_call():

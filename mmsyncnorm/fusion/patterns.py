@@ -89,10 +89,10 @@ def _operation_of(node: fx.Node, z: fx.Node) -> Operation | None:
             if options == spelling.keywords and isinstance(param, (int, float)):
                 return number, float(param)
     terms = (SIGMOID, _SIGMOIDS, ()), (PLUS_3, _SUMS, (3,)), (OVER_6, _QUOTIENTS, (6,))
-    found = (
-        term for term, functions, rest in terms if function in functions and node.args[1:] == rest
-    )
-    return next(found, None) if is_plain else None
+    for term, functions, constants in terms:
+        if function in functions and node.args[1:] == constants and is_plain:
+            return term
+    return None
 
 
 def _activation_after(z: fx.Node) -> tuple[Pattern, fx.Node] | None:
@@ -102,11 +102,8 @@ def _activation_after(z: fx.Node) -> tuple[Pattern, fx.Node] | None:
     while any(each[: len(formula)] == formula for each in FORMULAS):
         node = node.next
         formula += (operation := _operation_of(node, z),)
-        found = (
-            operation
-            if formula == (operation,) and type(operation) is tuple
-            else FORMULAS.get(formula)
-        )
+        is_whole = len(formula) == 1 and isinstance(operation, tuple)
+        found: Any = operation if is_whole else FORMULAS.get(formula)
         if found is not None:
             # torch saves the output of a ReLU, and of a leaky one that works in place.
             saves_output = _is_in_place(node) or ACTIVATIONS[found[0]].parameter is None
@@ -150,11 +147,9 @@ def fuse_after(norm: fx.Node, block: nn.Module) -> str | None:
         chain.append(chain[-1].next)
     if residual in chain or any(user not in chain for node in chain[:-1] for user in node.users):
         return 'its output is also used elsewhere'
-    graph = norm.graph
-    with graph.inserting_before(norm if norm.target else next(iter(graph.nodes))):
-        layer = (
-            graph.create_node('get_attr', norm.target) if norm.target else graph.placeholder('self')
-        )
+    graph, path = norm.graph, norm.target  # timm's layers are their own block, and have no path.
+    with graph.inserting_before(norm if path else next(iter(graph.nodes))):
+        layer = graph.create_node('get_attr', path) if path else graph.placeholder('self')
     with graph.inserting_before(norm):
         operands = layer, norm.args[0], residual
         last.replace_all_uses_with(graph.call_function(_call_with(pattern), operands))

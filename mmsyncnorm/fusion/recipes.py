@@ -78,7 +78,7 @@ class Recipe:
     """Makes a tensor from those of its sources, once, and holds it while other users are to come.
 
     Attributes:
-        depth: How many norms it takes to make.
+        depth: How many norms and kept tensors it takes to make. A kept one itself has 0.
         counter: Shares the version counter of the norm's output that this starts from.
         version: Where that counter stands if each operation since then was in place.
         layout: The tensor's strides, type and device, where the function may give others.

@@ -111,9 +111,12 @@ def _recipe_on(edge: tuple[Any, int], check: WriteCheck, reach: int = 6 * LONGES
     sources, depth = [first], first.depth if first else 0
     if function is torch.add and first:
         second = _recipe_on(edges[1], check, reach - 1)
-        depth = depth + second.depth if second and second.writes() <= second.version else 0
-        # The deeper one is made first, so that few tensors wait at a time.
-        sources = [second, first] if depth > 2 * first.depth else [first, second]
+        if second and second.writes() <= second.version and first.depth + second.depth:
+            # The deeper one is made first, so that few tensors wait at a time.
+            sources = [second, first] if second.depth > first.depth else [first, second]
+            depth = max(first.depth, 1) + max(second.depth, 1)
+        else:
+            depth = 0
     if 0 < depth <= LONGEST_CHAIN:
         recipe = Recipe(function, *sources, depth=depth)
         recipe.counter, recipe.version = first.counter, first.version + 1

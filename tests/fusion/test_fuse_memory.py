@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 
 import pytest
 import torch
@@ -134,3 +135,21 @@ def test_resnet50_holds_less_and_peaks_lower_from_the_first_step(frozen_layers, 
         peaks.append(allocated(lambda each=each: each(x).sum().backward(), x.device)[1])
         held.append(allocated(lambda each=each: each(x), x.device)[0])
     assert max(held[1:]) <= 0.6 * held[0] and max(peaks[1:]) <= most_peak * peaks[0]
+
+
+def test_a_recurrence_of_adds_is_remade_in_short_chains():
+    class Recurs(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.norm = convolution(), nn.BatchNorm2d(8)
+
+        def forward(self, x):
+            kept = x * self.conv.weight.mean()
+            state, total = self.norm(self.conv(kept)), 0
+            for _ in range(sys.getrecursionlimit() // 2):
+                state = (state + kept).relu()
+                total = total + self.norm(self.conv(state)).sin().mean()
+            return total
+
+    model = Recurs().double()
+    assert_same_training(fused_copy(model), model, X[:2, :, :2, :2].double())

@@ -106,8 +106,9 @@ def _activation_after(z: fx.Node) -> tuple[Pattern, fx.Node] | None:
         found: Any = operation if is_whole else FORMULAS.get(formula)
         if found is not None:
             # torch saves the output of a ReLU, and of a leaky one that works in place.
-            saves_output = _is_in_place(node) or ACTIVATIONS[found[0]].parameter is None
-            return Pattern((*found, saves_output)), node
+            number, param = found
+            saves_output = _is_in_place(node) or ACTIVATIONS[number].parameter is None
+            return Pattern((number, param, saves_output)), node
         if operation is None or (node.args[0] is z and _is_in_place(node)):
             break
     return None

@@ -99,7 +99,7 @@ def test_the_digits_config_trains_on_the_cuda_kernels(tmp_path, caplog):
     launches = launches_of(lambda: logs.append(train(config, tmp_path, steps, settings=settings)))
     (log,) = logs
     assert 'with: CUDA kernels (' in log and logged('accuracy', log)[-1] > 90
-    assert launches >= steps * 3 * 2 and 'reference' not in caplog.text and 'bn + relu' in log
+    assert launches >= steps * 3 * 2 and 'reference' not in caplog.text and 'fused with relu' in log
 
 
 def test_a_first_use_compiles_one_variant_and_says_so_once(compiler, caplog):
@@ -130,7 +130,7 @@ class Block(torch.nn.Module):
         return F.silu(self.last(self.convolution(y)) + x)
 
 
-@pytest.mark.parametrize('broken', [None, 'none', 'silu'])
+@pytest.mark.parametrize('broken', [None, 'relu', 'silu'])
 def test_a_fused_block_matches_torch_at_every_step(compiler, caplog, broken):
     """With one variant refused, the kernels and the reference work from each other's results."""
     if broken:
@@ -151,7 +151,7 @@ def test_a_fused_block_matches_torch_at_every_step(compiler, caplog, broken):
             results.append(dict(enumerate([y, *torch.autograd.grad(y, leaves, dy.to(y))])))
         assert_matches(*results, 1e-5)
     used = {variant.activation for variant in compiler.compiled}
-    assert used == {NONE, NUMBERS['relu'], NUMBERS['silu']}
+    assert used == {NUMBERS['relu'], NUMBERS['silu']}
     assert caplog.text.count('failed their check') == bool(broken)
 
 

@@ -191,7 +191,7 @@ def test_a_backward_that_waits_for_the_gpu_is_found_before_its_capture(monkeypat
 @pytest.mark.parametrize('reentrant', [True, False])
 def test_a_checkpoint_stays_eager(reentrant, log):
     assert compare(Net(head=Checkpointed(stage(), reentrant)))[-1] == ['backbone']
-    assert 'left head: it is, or holds, a checkpoint' in log()
+    assert 'left head: ' in log() and 'left head.inner: it is, or holds, a checkpoint' in log()
 
 
 @needs_gpu

@@ -8,12 +8,12 @@ import pytest
 import torch
 from benchmarks.stock_models import config_of
 from mmengine import Config
+from mmengine.optim import OptimWrapper
 from support.commands import run
 from support.models import flat
 from support.stock import NARROW, SMALL_RTMDET, append, start, stock_path
 from support.truth import channels_last, error
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from mmsyncnorm import FuseNormHook
 from mmsyncnorm.conversion.layout import give_mmcv_contiguous_tensors
@@ -29,11 +29,14 @@ def gradients_in_a_run(rank, path, is_laid_out):
     config, found = Config.fromfile(path), []
     config.default_hooks.fuse = {'type': 'mmsyncnorm.FuseNormHook', 'channels_last': is_laid_out}
 
-    def note(optimiser, *_):
-        weights = [p for group in optimiser.param_groups for p in group['params'] if p.dim() == 4]
+    def note(wrapper, step=OptimWrapper.step):
+        weights = [
+            p for group in wrapper.optimizer.param_groups for p in group['params'] if p.dim() == 4
+        ]
         found.append(flat(p.grad.cpu() for p in weights if p.grad is not None))
+        step(wrapper)
 
-    with mmengine_objects_allowed(), register_optimizer_step_pre_hook(note):
+    with mmengine_objects_allowed(), mock.patch.object(OptimWrapper, 'step', note):
         start(rank, config).train()
     torch.distributed.barrier()
     return found

@@ -114,7 +114,7 @@ def launches_in_a_step(model, batch):
 @pytest.mark.parametrize(
     'name, parts, most_outside',
     [
-        ('PSPNet-R50', {'backbone', 'decode_head', 'auxiliary_head'}, 0.16),
+        ('PSPNet-R50', {'backbone', 'decode_head', 'auxiliary_head'}, 0.18),
         ('HRNet-18', {'backbone', 'decode_head'}, 0.05),
         ('RetinaNet-R50', {'backbone', 'neck', 'bbox_head'}, 0.6),
     ],

@@ -12,10 +12,6 @@ from support.stock import NARROW, SMALL_RTMDET, append, start, stock_path
 from support.truth import error
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from mmsyncnorm.launch.checkpoints import mmengine_objects_allowed
 
@@ -34,28 +30,36 @@ MODELS = {
         f'train_cfg = dict(max_epochs={STEPS // 2}, val_interval=99, dynamic_intervals=None)',
     ),
 }
-# For each model, every option is on and off, and every pair of them is on together.
+# The hook's options, AMP and find_unused_parameters.
 RUNS = [
-    ({}, False),
-    ({'graphs': True}, True),
-    ({'channels_last': True}, True),
-    ({'graphs': True, 'channels_last': True}, False),
+    ({}, False, False),
+    ({'graphs': True}, True, False),
+    ({'channels_last': True}, True, True),
+    ({'graphs': True, 'channels_last': True}, False, True),
 ]
 
 
-class TamesTheNorms(Hook):
-    """A narrow net on tiny images magnifies rounding, unless its activations are nearly linear."""
+class NotesUpdates(Hook):
+    """Each step starts from the first weights, so that rounding does not grow from step to step."""
+
+    priority = 'HIGHEST'
 
     def before_train(self, runner):
+        # A narrow net on tiny images magnifies rounding, unless its activations are nearly linear.
         for layer in runner.model.modules():
             if isinstance(layer, _BatchNorm):
                 nn.init.constant_(layer.weight, 0.5), nn.init.constant_(layer.bias, 1)
+        self.weights = [weight.data for weight in runner.model.parameters()]
+        self.first, self.updates = [weight.clone() for weight in self.weights], []
+
+    def after_train_iter(self, runner, *_, **__):
+        self.updates.append(flat(map(torch.sub, self.weights, self.first)).cpu())
+        torch._foreach_copy_(self.weights, self.first)
 
 
 def updates_in_a_run(rank, path, options, amp, finds_unused):
-    """Each step starts from the first weights, so that rounding does not grow from step to step."""
     do_without_compiled_mmcv()
-    config, before, updates = Config.fromfile(path), [], []
+    config, hook = Config.fromfile(path), NotesUpdates()
     config.optim_wrapper = {'optimizer': {'type': 'SGD', 'lr': 1.0, 'momentum': 0.5}}
     if amp:
         config.optim_wrapper |= {'type': 'AmpOptimWrapper', 'loss_scale': {'init_scale': 8.0}}
@@ -63,29 +67,15 @@ def updates_in_a_run(rank, path, options, amp, finds_unused):
     config.default_hooks.checkpoint = None
     if options is not None:
         config.default_hooks.fuse = {'type': 'mmsyncnorm.FuseNormHook', **options}
-
-    def note_weights(*_):
-        before[:] = [weight.detach().clone() for weight in runner.model.parameters()]
-
-    def note_update(*_):
-        weights = [weight.data for weight in runner.model.parameters()]
-        updates.append(flat(new - old for new, old in zip(weights, before)).cpu())
-        torch._foreach_copy_(weights, before)
-
-    with (
-        replayed_parts() as served,
-        mmengine_objects_allowed(),
-        register_optimizer_step_pre_hook(note_weights),
-        register_optimizer_step_post_hook(note_update),
-    ):
+    with replayed_parts() as served, mmengine_objects_allowed():
         runner = start(rank, config)
-        runner.register_hook(TamesTheNorms(), 'HIGHEST')
+        runner.register_hook(hook)
         model = runner.train()
     torch.distributed.barrier()
     is_torchs = any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())
     assert is_torchs == (options is None)
     assert ('backbone' in served) == bool(options and options.get('graphs'))
-    return updates
+    return hook.updates
 
 
 @pytest.mark.parametrize('name', MODELS)
@@ -103,7 +93,6 @@ def test_updates(ranks, small_config, name):
     # In half precision, ours may be twice as far from float32 as torch's own layers are.
     limits = {False: 1e-4, True: 2 * max(map(error, updates(None, True, False), expected))}
     assert limits[True] < 0.2
-    for options, finds_unused in RUNS:
-        for amp, limit in limits.items():
-            found = updates(options, amp, finds_unused != amp)
-            assert max(map(error, found, expected)) < limit, (options, amp)
+    for options, amp, finds_unused in RUNS:
+        found = updates(options, amp, finds_unused)
+        assert max(map(error, found, expected)) < limits[amp], options

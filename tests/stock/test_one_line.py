@@ -99,7 +99,7 @@ def test_the_function_is_kept_or_is_one_big_batch(ranks, name, sync, dtype, limi
     expected = sum(flat(p.grad for p in m.parameters() if p.requires_grad) for m in copies)
     assert error(gradients, expected) < limit
     assert error(buffers, flat(stock.buffers())) < limit / 1000
-    assert (' + silu' if name == 'rtmdet' else ' + relu') in log
+    assert ('fused with silu' if name == 'rtmdet' else 'fused with relu') in log
 
 
 def train_and_test(rank, path):
@@ -121,7 +121,7 @@ def with_the_line(name, folder):
 def test_rtmdet_keeps_its_ema_and_its_pipeline_switch(ranks, small_config, tmp_path):
     path = append(small_config('mmdet', with_the_line('rtmdet', tmp_path)), *SMALL_RTMDET)
     (log, state), (_, other) = ranks(2).run(train_and_test, path)
-    assert 'Using SyncBatchNorm' in log and 'with: CPU kernels' in log and ' + silu' in log
+    assert 'Using SyncBatchNorm' in log and 'with: CPU kernels' in log and 'fused with silu' in log
     assert 'Switch pipeline now!' in log and logged('coco/bbox_mAP', log)
     assert len(logged('loss', log)) == 4 and all(map(math.isfinite, logged('loss', log)))
     torch.testing.assert_close(state, other, rtol=0, atol=0)
@@ -143,7 +143,7 @@ def test_pspnet_trains_alike_with_the_line_the_option_and_the_flag(ranks, small_
         base = stock_path('pspnet') if options else with_the_line('pspnet', tmp_path)
         config = append(small_config('mmseg', base), narrow)
         log = log_of_a_training(ranks, config, tmp_path / way, *options)
-        assert 'with: CPU kernels' in log and 'backbone.layer1.0.bn2 + add + relu' in log
+        assert 'with: CPU kernels' in log and '8 fused with add + relu' in log
         assert logged('mIoU', log) and all(map(math.isfinite, logged('loss', log)))
     first, *others = (
         read_checkpoint(tmp_path / way / 'iter_4.pth', for_runner=True)['state_dict']

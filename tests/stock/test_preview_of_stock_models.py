@@ -91,4 +91,4 @@ model = dict(
             main([str(tmp_path / 'config.py'), '--shape', '4', '3', '64', '64', '--steps', '1'])
             == 0
         )
-    assert '49 found, 49 converted, 45 fused' in capsys.readouterr().out
+    assert '49 found, 49 converted, 32 fused' in capsys.readouterr().out

@@ -28,6 +28,7 @@ def pspnet(small_config):
 
 def test_mmseg_writes_label_maps_and_drawings(pspnet, checkpoint, tmp_path):
     options = '--out', tmp_path / 'labels', '--show-dir', tmp_path / 'drawn'
+    options += '--cfg-options', 'visualizer.name=draws'  # mmengine reuses one of the same name.
     assert logged('mIoU', evaluate(pspnet, checkpoint, tmp_path / 'run', *options))
     labels = [np.array(Image.open(path)) for path in tmp_path.glob('labels/*.png')]
     assert [each.shape for each in labels] == [(64, 64)] * 4 and np.max(labels) < 19

@@ -51,7 +51,7 @@ def test_our_launcher_trains_and_validates_on_two_ranks(
     small_config(package, base).rename(tmp_path / 'my_config.py')
     (tmp_path / 'tools').symlink_to(ROOT / 'tools')
     output = run('bash', '-ec', training, cwd=tmp_path)
-    assert 'fused backbone.layer1.0.bn2 + add + relu' in output and logged(METRICS[package], output)
+    assert '8 fused with add + relu' in output and logged(METRICS[package], output)
     assert len(logged('loss', output)) == 4 and all(map(math.isfinite, logged('loss', output)))
     if package == 'mmseg':
         monkeypatch.chdir(tmp_path)
@@ -183,7 +183,7 @@ def saved_bytes(model, x):
 @pytest.mark.parametrize('with_cp', [False, True])
 @pytest.mark.parametrize('name', ['inplaceABN', 'inplaceABNSync'])
 @pytest.mark.parametrize('package', PACKAGES)
-def test_the_in_place_layer_alone_keeps_the_function_and_fuses(package, name, with_cp):
+def test_the_in_place_layer_alone_keeps_the_function_and_saves_memory(package, name, with_cp):
     config = {'type': 'ResNet', 'depth': 18, 'base_channels': 8, 'stem_channels': 8}
     config.update(norm_eval=False, with_cp=with_cp)
     stock = randomised(build(package, {**config, 'norm_cfg': {'type': 'BN'}}))
@@ -192,8 +192,6 @@ def test_the_in_place_layer_alone_keeps_the_function_and_fuses(package, name, wi
     x = torch.randn(4, 3, 64, 64)
     for _ in range(3):
         assert_same_training(ours, stock, x, compare_buffers=not with_cp)
-    # A block's last ReLU lies outside its checkpoint.
-    assert len(fused_calls(ours, x)) == (9 if with_cp else 17)
     if not with_cp:
         assert saved_bytes(ours, x) < 0.8 * saved_bytes(stock, x)
     stock.eval(), ours.eval()

@@ -1,5 +1,6 @@
 """Real processes in a process group, on loopback, that run functions on request."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -28,6 +29,7 @@ def _serve(rank, size, store, backend, timeout, environment, pipe):
         torch.cuda.set_device(rank % torch.cuda.device_count())
         if torch.cuda.device_count() < size:  # NCCL refuses two ranks of one host on one device.
             os.environ.update(NCCL_HOSTID=f'rank{rank}', NCCL_IB_DISABLE='1')
+    faulthandler.enable()  # A rank that crashes then says where.
     torch.set_num_threads(1)
     # As in a tool, this comes first. It imports modules of torch whose default arguments would
     # otherwise keep the default group, and so its threads, for ever.

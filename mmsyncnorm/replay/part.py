@@ -151,7 +151,10 @@ def gradients_of(
     if not (used and wanted):
         return [None] * len(leaves)
     roots, seeds = zip(*used)
-    with torch.autocast(cuda.DEVICE_TYPE, enabled=False):
+    # With several roots, the device's thread would start on one while this thread queues the rest.
+    # Ranks would then go through the branches, and their exchanges, in different orders.
+    one_thread = torch.autograd.set_multithreading_enabled(False)
+    with one_thread, torch.autocast(cuda.DEVICE_TYPE, enabled=False):
         found = iter(
             torch.autograd.grad(roots, wanted, seeds, None, create_graph, allow_unused=True)
         )

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mmsyncnorm import SyncND, convert, fuse
+from mmsyncnorm.replay.part import gradients_of
 
 pytestmark = needs_two_gpus
 BOTH = ['backbone', 'head']
@@ -94,3 +95,14 @@ def test_a_part_that_would_wait_for_nccl_on_the_host_stays_eager():
     model = Net(head=stage(norm=lambda channels: nn.GroupNorm(2, channels)))
     with Ranks(2, 'nccl', **{name: '1'}) as group:
         assert group.run(train_with_a_blocking_wait, model) == [['head']] * 2
+
+
+def test_the_branches_of_a_part_run_backward_in_one_order():
+    """Each branch may exchange, so the order must not be left to a race of autograd's threads."""
+    x, order = torch.ones(2, device='cuda', requires_grad=True), []
+    for _ in range(20):
+        branches = [x * 2 for _ in range(500)]
+        for place, y in enumerate(branches):
+            y.register_hook(lambda _, place=place: order.append(place))
+        gradients_of(branches, [x.detach()] * 500, [x], False)
+    assert order == list(reversed(range(500))) * 20

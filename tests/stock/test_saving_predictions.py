@@ -12,6 +12,13 @@ from support.commands import evaluate, logged
 from support.stock import NARROW, SMALL_RTMDET, append, stock_path
 
 
+@pytest.fixture(autouse=True)
+def own_visualizer(monkeypatch):
+    """mmengine would reuse the one that an earlier test's Runner made under the same name."""
+    for kind in Visualizer, *Visualizer.__subclasses__():
+        monkeypatch.setattr(kind, '_instance_dict', {})
+
+
 @pytest.fixture
 def checkpoint(tmp_path):
     """The predictions of an untrained model will do."""
@@ -28,7 +35,6 @@ def pspnet(small_config):
 
 def test_mmseg_writes_label_maps_and_drawings(pspnet, checkpoint, tmp_path):
     options = '--out', tmp_path / 'labels', '--show-dir', tmp_path / 'drawn'
-    options += '--cfg-options', 'visualizer.name=draws'  # mmengine reuses one of the same name.
     assert logged('mIoU', evaluate(pspnet, checkpoint, tmp_path / 'run', *options))
     labels = [np.array(Image.open(path)) for path in tmp_path.glob('labels/*.png')]
     assert [each.shape for each in labels] == [(64, 64)] * 4 and np.max(labels) < 19

@@ -2,6 +2,7 @@
 
 import atexit
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
@@ -231,7 +232,9 @@ def warm_up(rank, backend):
     with as_on_gpus(model), backends.use(backend), Allocations() as allocations:
         for _ in range(3):
             torch.autograd.grad(sum(model(False)), list(model.parameters()))
-        model.head(torch.randn(3, 4))  # gloo's thread lets go of a buffer a moment late.
+    deadline = time.monotonic() + 5
+    while allocations.alive() and time.monotonic() < deadline:
+        time.sleep(0.01)  # gloo's thread lets go of a buffer a moment late.
     return allocations.alive(), len(allocations.made)
 
 

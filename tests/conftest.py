@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from support import backends
@@ -22,6 +24,13 @@ def pytest_collection_modifyitems(items):
         marks = list(item.iter_markers())
         if backends.needs_gpu.mark in marks or backends.needs_two_gpus.mark in marks:
             item.add_marker('gpu')
+
+
+@pytest.fixture(autouse=True, scope='module')
+def _quick_collections():
+    """The preview collects garbage often, and would go through all that earlier files loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

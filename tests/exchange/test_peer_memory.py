@@ -4,7 +4,6 @@ import os
 import signal
 import time
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 from support import backends, emulation
 from support.families import SYNCHRONISED, make
-from support.ranks import Ranks
+from support.ranks import Ranks, shared_files
 from support.synchronised import (
     TwoLayers,
     batch,
@@ -189,8 +188,8 @@ def be_killed(rank):
 
 @backends.needs_gpu
 def test_a_killed_gpu_rank_ends_the_others_and_leaves_nothing():
-    before = set(Path('/dev/shm').iterdir())
+    before = shared_files()
     with Ranks(2, 'nccl', timeout=15, **ON) as group:
         killed, survivor = group.attempt(be_killed)
     assert killed is None and 'rank 0 of the group did not come in 15 s' in survivor.message
-    assert set(Path('/dev/shm').iterdir()) <= before
+    assert shared_files() <= before

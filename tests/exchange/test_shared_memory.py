@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.families import make
-from support.ranks import Ranks
+from support.ranks import Ranks, shared_files
 from support.synchronised import (
     sums_of_ranks,
 )
@@ -71,11 +71,10 @@ def be_killed(rank):
 
 
 def test_a_killed_rank_is_noticed_long_before_the_timeout_and_leaves_nothing():
-    before = set(Path('/dev/shm').iterdir())
+    before = shared_files()
     with Ranks(2, timeout=1000) as group:
         killed, survivor = group.attempt(be_killed)
-        left = set(Path('/dev/shm').iterdir()) - before
-    assert not [path for path in left if '__KMP' not in path.name]  # Those are LLVM OpenMP's.
+        assert shared_files() <= before
     assert killed is None and 'rank 0 of the group has ended' in survivor.message
 
 

@@ -20,6 +20,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from mmsyncnorm import convert, fuse
 from mmsyncnorm.compat.distributed import without_ddp_sync_check
 from mmsyncnorm.launch.checkpoints import mmengine_objects_allowed
+from mmsyncnorm.preview.measure import growth
 
 PACKAGES = ['mmseg', 'mmdet']
 METRICS = {'mmseg': 'mIoU', 'mmdet': 'coco/bbox_mAP'}
@@ -174,10 +175,7 @@ def test_backbone_options_and_weight_decay(package, norm_cfg):
 def saved_bytes(model, x):
     """What a forward leaves allocated, in a step after the first."""
     flat(model(x)).sum().backward()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        outputs = model(x)
-    assert outputs
-    return sum(event.self_cpu_memory_usage for event in profile.events())
+    return growth(lambda: model(x), x.device).at_end
 
 
 @pytest.mark.parametrize('with_cp', [False, True])

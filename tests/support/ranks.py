@@ -110,3 +110,8 @@ class Ranks:
 
     def __exit__(self, *_):
         self.close()
+
+
+def shared_files():
+    """What /dev/shm holds, but for the files that LLVM's OpenMP keeps there for each process."""
+    return {name for name in os.listdir('/dev/shm') if not name.startswith('__KMP')}

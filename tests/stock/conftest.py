@@ -96,7 +96,8 @@ def small_config(data, tmp_path):
         """``variant`` is the end of one of our configs' names, or another config's path."""
         ours = isinstance(variant, str)
         (base,) = (ROOT / 'configs' / package).glob(f'*_{variant}.py') if ours else [variant]
-        path = tmp_path / 'small.py'
+        # mmengine reuses the scope of a run that had the same file name in the same second.
+        path = tmp_path / f'{tmp_path.name}.py'
         settings = f'root = {str(data)!r}\nwork_dir = {str(tmp_path)!r}\nrandomness = dict(seed=0)'
         path.write_text(f'_base_ = {str(base)!r}\n{settings}\n{SMALL[package]}')
         return path
